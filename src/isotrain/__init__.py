@@ -1,0 +1,33 @@
+"""Your PyTorch loop, on any parallel layout, with the numbers of one process."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from isotrain.errors import InputError, IsotrainError, IsotrainWarning
+from isotrain.layout import Layout
+
+if TYPE_CHECKING:
+    from isotrain.engine import Engine
+
+__version__ = "0.1.0"
+__all__ = [
+    "Engine",
+    "InputError",
+    "IsotrainError",
+    "IsotrainWarning",
+    "Layout",
+]
+
+# Imported on first use, so that the command line starts without torch.
+_HOME_OF = {
+    "Engine": "isotrain.engine",
+}
+_SUBPACKAGES = ("accelerate", "hooks", "models", "nn", "optim")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOME_OF:
+        return getattr(import_module(_HOME_OF[name]), name)
+    if name in _SUBPACKAGES:
+        return import_module(f"isotrain.{name}")
+    raise AttributeError(f"module 'isotrain' has no attribute {name!r}")

@@ -1,0 +1,3 @@
+from isotrain.cli.main import main
+
+main()

@@ -1,0 +1,36 @@
+"""What isotrain raises and warns."""
+
+import difflib
+import warnings
+from collections.abc import Iterable
+
+
+class IsotrainError(RuntimeError):
+    """isotrain cannot go on exactly. The message gives the cause and the remedy."""
+
+
+class InputError(IsotrainError, ValueError):
+    """A setting, an argument or a file is not valid."""
+
+
+class IsotrainWarning(UserWarning):
+    """The run may differ from one process. The message gives the cause and the remedy."""
+
+
+class WarnOnce:
+    """Warns about each topic the first time that it comes up."""
+
+    def __init__(self) -> None:
+        self._topics: set[str] = set()
+
+    def __call__(self, topic: str, message: str) -> None:
+        if topic not in self._topics:
+            self._topics.add(topic)
+            warnings.warn(message, IsotrainWarning, stacklevel=2)
+
+
+def suggest(word: str, valid: Iterable[str]) -> str:
+    """A sentence that points from a mistyped word to the nearest valid one, or to all."""
+    choices = list(valid)
+    nearest = difflib.get_close_matches(word, choices, n=1, cutoff=0.5)
+    return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(choices)}."
