@@ -1,0 +1,6 @@
+"""Checkpoint formats behind one reader and one writer interface. Nothing here needs other ranks."""
+
+from isotrain.formats.base import CheckpointError, Contents, Reader, TensorInfo, Writer
+from isotrain.formats.recognition import open_checkpoint
+
+__all__ = ["CheckpointError", "Contents", "Reader", "TensorInfo", "Writer", "open_checkpoint"]

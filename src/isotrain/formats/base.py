@@ -1,0 +1,225 @@
+"""The one reader and the one writer interface that every checkpoint format implements."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+
+from isotrain.errors import InputError, suggest
+
+Box = tuple[slice, ...]
+"""A block of a tensor: one slice for each leading axis, with step 1."""
+
+KeyPath = tuple[str | int, ...]
+"""The way from a tree's root to a leaf. An integer is a place in a list."""
+
+
+class CheckpointError(InputError):
+    """A file is missing, damaged or not what it claims to be."""
+
+    def __init__(self, file: Path | str, problem: str) -> None:
+        super().__init__(file, problem)
+        self.file = file
+        self.problem = problem
+
+    def __str__(self) -> str:
+        return f"{self.file}: {self.problem}"
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "TensorInfo":
+        return cls(tuple(tensor.shape), tensor.dtype)
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        return f"{dtype_name(self.dtype)}{list(self.shape)}"
+
+
+@dataclass(frozen=True)
+class OptimizerState:
+    """An optimizer's `state_dict`, keyed by parameter name."""
+
+    state: dict[str, dict[str, str]]
+    """Parameter name -> slot (`exp_avg`, `step`) -> a key of `Contents.tensors` or `.values`."""
+    param_groups: list[dict[str, Any]] = field(default_factory=list)
+    """As in torch, with names under `params`. Empty if the format stores no settings."""
+
+
+@dataclass(frozen=True)
+class Training:
+    """Which tensors of a training checkpoint are weights, and which optimizer state."""
+
+    models: list[dict[str, str]]
+    """For each model, its `state_dict` name -> a key of `Contents.tensors`."""
+    optimizers: list[OptimizerState] = field(default_factory=list)
+    step: int | None = None
+
+
+@dataclass(frozen=True)
+class Contents:
+    """Everything about a checkpoint but its tensors' data."""
+
+    tensors: dict[str, TensorInfo]
+    values: dict[str, Any] = field(default_factory=dict)
+    """Leaves that are not tensors: None, numbers, strings, and lists or dicts of them."""
+    paths: dict[str, KeyPath] = field(default_factory=dict)
+    """Each leaf's place in the tree, where the format records one."""
+    files: dict[str, Path | bytes] = field(default_factory=dict)
+    """Files that travel with the weights, such as `config.json` and the tokenizer."""
+    training: Training | None = None
+
+
+class Reader(ABC):
+    """An open checkpoint. Opening reads indexes and headers, never tensor data."""
+
+    format: ClassVar[str]
+
+    def __init__(self, path: Path, contents: Contents) -> None:
+        self.path = path
+        self.contents = contents
+
+    @property
+    def tensors(self) -> dict[str, TensorInfo]:
+        return self.contents.tensors
+
+    def read(self, name: str, box: Box | None = None) -> torch.Tensor:
+        """A contiguous CPU tensor: all of `name`, or only `box` of it.
+
+        It may be a private mapping of the file: safe to change, but to be copied if kept.
+        """
+        info = self.tensors.get(name)
+        if info is None:
+            hint = suggest(name, self.tensors) if self.tensors else ""
+            raise CheckpointError(self.path, f"has no tensor {name!r}. {hint[:300]}")
+        box = full_box(info.shape, box)
+        if 0 in box_shape(box):
+            return torch.empty(box_shape(box), dtype=info.dtype)
+        return self._read(name, box).contiguous()
+
+    @abstractmethod
+    def _read(self, name: str, box: Box) -> torch.Tensor:
+        """`box` is not empty and has an in-range start and stop for every axis."""
+
+    def weights(self, model: int = 0) -> "Reader":
+        """A training checkpoint's model under its `state_dict` names; any other tree whole."""
+        training = self.contents.training
+        if training is None:
+            return self
+        if not 0 <= model < len(training.models):
+            raise CheckpointError(
+                self.path, f"holds {len(training.models)} model(s), so none has number {model}."
+            )
+        names = training.models[model]
+        tensors = {name: self.tensors[stored] for name, stored in names.items()}
+        contents = Contents(tensors, files=self.contents.files)
+        return View(self.path, contents, lambda name, box: self.read(names[name], box))
+
+    def check(self) -> list[str]:
+        """Every problem found by reading all data, each naming its file. Empty if whole."""
+        problems: dict[str, None] = {}
+        for name in self.tensors:
+            try:
+                self.read(name)
+            except CheckpointError as error:
+                problems[str(error)] = None
+        return list(problems)
+
+    def details(self) -> dict[str, Any]:
+        """Facts that only this format has, as JSON, for `ckpt inspect`."""
+        return {}
+
+    def placement(self, name: str) -> str | None:
+        """How `name` lay on the devices that saved it, if that is recorded."""
+        return None
+
+
+class View(Reader):
+    """Tensors that are computed, when read, from those of another checkpoint."""
+
+    format = "view"
+
+    def __init__(
+        self, path: Path, contents: Contents, read: Callable[[str, Box], torch.Tensor]
+    ) -> None:
+        super().__init__(path, contents)
+        self._compute = read
+
+    def _read(self, name: str, box: Box) -> torch.Tensor:
+        return self._compute(name, box)
+
+
+class Writer(ABC):
+    """Fills an existing folder: `write` each tensor in the order of `contents`, then `finish`.
+
+    A writer keeps no tensor. Making the folder appear atomically is the job of `staged_folder`.
+    """
+
+    def __init__(self, folder: Path, contents: Contents) -> None:
+        self.folder = folder
+        self.contents = contents
+        self._expected = iter(contents.tensors.items())
+
+    def write(self, name: str, tensor: torch.Tensor) -> None:
+        expected, found = next(self._expected, None), (name, TensorInfo.of(tensor))
+        if expected != found:
+            raise ValueError(f"The next tensor to write is {expected}, not {found}.")
+        self._write(name, tensor.detach().cpu().contiguous())
+
+    def finish(self) -> None:
+        if missing := next(self._expected, None):
+            raise ValueError(f"{missing[0]!r} was never written.")
+        self._finish()
+
+    @abstractmethod
+    def _write(self, name: str, tensor: torch.Tensor) -> None:
+        """`tensor` is contiguous and on the CPU."""
+
+    @abstractmethod
+    def _finish(self) -> None:
+        """Writes the indexes."""
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def full_box(shape: tuple[int, ...], box: Box | None = None) -> Box:
+    """`box` with an explicit start and stop on every axis of `shape`."""
+    box = box or ()
+    if len(box) > len(shape) or any(part.step not in (None, 1) for part in box):
+        raise ValueError(f"{box} is not a box of a tensor of shape {shape}.")
+    padded = box + (slice(None),) * (len(shape) - len(box))
+    bounds = (part.indices(size) for part, size in zip(padded, shape, strict=True))
+    return tuple(slice(start, max(start, stop)) for start, stop, _ in bounds)
+
+
+def box_shape(box: Box) -> tuple[int, ...]:
+    return tuple(part.stop - part.start for part in box)
+
+
+def overlap(wanted: Box, piece: Box) -> tuple[Box, Box] | None:
+    """Where two full boxes meet, relative to `wanted` and to `piece`; None if they don't."""
+    in_wanted, in_piece = [], []
+    for a, b in zip(wanted, piece, strict=True):
+        start, stop = max(a.start, b.start), min(a.stop, b.stop)
+        if start >= stop:
+            return None
+        in_wanted.append(slice(start - a.start, stop - a.start))
+        in_piece.append(slice(start - b.start, stop - b.start))
+    return tuple(in_wanted), tuple(in_piece)

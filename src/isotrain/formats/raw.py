@@ -1,0 +1,47 @@
+"""Tensors as plain little-endian bytes in C order."""
+
+import mmap
+from pathlib import Path
+
+import torch
+
+from isotrain.formats.base import Box, CheckpointError, TensorInfo, box_shape
+
+
+def as_bytes(tensor: torch.Tensor) -> memoryview:
+    """The bytes of a contiguous CPU tensor, without a copy."""
+    flat = tensor.detach().resolve_conj().as_strided((tensor.numel(),), (1,))
+    return flat.view(torch.uint8).numpy().data
+
+
+def map_bytes(file: Path, offset: int, length: int) -> torch.Tensor:
+    """A private mapping of part of a file, which ends with the last tensor that views it.
+
+    Mapping each tensor apart, rather than the file once, keeps resident memory flat.
+    """
+    start = offset - offset % mmap.ALLOCATIONGRANULARITY
+    try:
+        with file.open("rb") as stream:
+            mapping = mmap.mmap(
+                stream.fileno(), offset + length - start, offset=start, access=mmap.ACCESS_COPY
+            )
+    except (ValueError, OverflowError):
+        raise CheckpointError(file, f"is cut short: it needs {offset + length} bytes.") from None
+    except OSError as error:
+        raise CheckpointError(file, f"cannot be read: {error.strerror}.") from None
+    return torch.frombuffer(mapping, dtype=torch.uint8, offset=offset - start)
+
+
+def read_box(file: Path, offset: int, info: TensorInfo, box: Box) -> torch.Tensor:
+    """A non-empty full `box` of the tensor at `offset`. Only the box's pages are touched."""
+    if not box:
+        return map_bytes(file, offset, info.nbytes).clone().view(info.dtype).reshape(())
+    row_bytes = info.nbytes // info.shape[0]
+    rows = box[0].stop - box[0].start
+    start = offset + box[0].start * row_bytes
+    data = map_bytes(file, start, rows * row_bytes)
+    # Cut as bytes, so that only the box is copied if the data is not aligned to its dtype.
+    data = data.view(rows, *info.shape[1:], info.dtype.itemsize)[(slice(None), *box[1:])]
+    if start % info.dtype.itemsize or not data.is_contiguous():
+        data = data.clone(memory_format=torch.contiguous_format)
+    return data.reshape(-1).view(info.dtype).view(box_shape(box))
