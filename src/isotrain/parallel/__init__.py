@@ -1,0 +1,1 @@
+"""Each kind of parallelism, as a function of model, mesh and plan."""

@@ -1,0 +1,1 @@
+"""Processes, the groups that they form, and how they talk."""

@@ -1,0 +1,125 @@
+"""Collectives over some of the ranks. A group of one sends nothing."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+# torch 2.13 renamed these two.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+_OPERATIONS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
+
+
+class Pending(Protocol):
+    """A collective that has started."""
+
+    def wait(self) -> Any: ...
+
+
+class _Finished:
+    def wait(self) -> None:
+        """There is nothing to wait for."""
+
+
+FINISHED = _Finished()
+
+
+@dataclass(eq=False)
+class Group:
+    """Some ranks, of which this one is `ranks[index]`. Peers are named by their index.
+
+    `traffic` counts the bytes that this rank sends, under the group's name, as a ring would.
+    """
+
+    name: str
+    ranks: tuple[int, ...]
+    index: int
+    process_group: dist.ProcessGroup | None
+    traffic: Counter[str]
+
+    @property
+    def size(self) -> int:
+        return len(self.ranks)
+
+    def all_reduce(self, tensor: Tensor, operation: str = "sum", wait: bool = True) -> Pending:
+        """Combine `tensor` over the ranks, in place."""
+        if self.size == 1:
+            return FINISHED
+        self._count(2 * tensor.nbytes * (self.size - 1) // self.size, tensor)
+        op = _OPERATIONS[operation]
+        return dist.all_reduce(tensor, op, self.process_group, async_op=not wait) or FINISHED
+
+    def all_gather(self, whole: Tensor, part: Tensor, wait: bool = True) -> Pending:
+        """Fill `whole` with every rank's `part`, which may be this rank's slice of it."""
+        if self.size == 1:
+            if whole.data_ptr() != part.data_ptr():
+                whole.view(-1).copy_(part.view(-1))
+            return FINISHED
+        self._count(part.nbytes * (self.size - 1), whole, part)
+        work = _all_gather(whole.view(-1), part.view(-1), self.process_group, async_op=not wait)
+        return work or FINISHED
+
+    def reduce_scatter(self, part: Tensor, whole: Tensor, wait: bool = True) -> Pending:
+        """Fill `part` with this rank's slice of the sum of `whole`."""
+        if self.size == 1:
+            return self.all_gather(part, whole)
+        self._count(part.nbytes * (self.size - 1), whole, part)
+        work = _reduce_scatter(
+            part.view(-1), whole.view(-1), group=self.process_group, async_op=not wait
+        )
+        return work or FINISHED
+
+    def all_to_all(
+        self, sent: Tensor, sent_rows: Sequence[int], received_rows: Sequence[int]
+    ) -> Tensor:
+        """Send consecutive rows to each rank, and return the rows from each, in rank order."""
+        if self.size == 1:
+            return sent.clone()
+        received = sent.new_empty((sum(received_rows), *sent.shape[1:]))
+        self._count(sent.nbytes - sent[: sent_rows[self.index]].nbytes, sent)
+        dist.all_to_all_single(
+            received, sent, list(received_rows), list(sent_rows), self.process_group
+        )
+        return received
+
+    def broadcast(self, tensor: Tensor, source: int = 0) -> None:
+        """Give every rank the `tensor` of rank `source`."""
+        if self.size > 1:
+            self._count(tensor.nbytes * (self.size - 1) * (self.index == source), tensor)
+            dist.broadcast(tensor, self.ranks[source], self.process_group)
+
+    def send(self, tensor: Tensor, peer: int) -> Pending:
+        """Start to send. Keep `tensor` unchanged until the result has been waited for."""
+        self._count(tensor.nbytes, tensor)
+        return dist.isend(tensor, self.ranks[peer], self.process_group) or FINISHED
+
+    def receive(self, tensor: Tensor, peer: int) -> Pending:
+        """Start to receive the next tensor that `peer` sends."""
+        self._count(0, tensor)
+        return dist.irecv(tensor, self.ranks[peer], self.process_group) or FINISHED
+
+    def gather_numbers(self, numbers: Sequence[int]) -> list[list[int]]:
+        """Every rank's equally long list of integers. For host groups."""
+        table = torch.empty(self.size, len(numbers), dtype=torch.int64, device="cpu")
+        self.all_gather(table, torch.tensor(numbers, dtype=torch.int64, device="cpu"))
+        return table.tolist()
+
+    def gather_objects(self, value: Any) -> list[Any]:
+        """Every rank's picklable `value`, in rank order."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, self.process_group)
+        return values
+
+    def _count(self, sent: int, *tensors: Tensor) -> None:
+        # gloo would silently reduce the gaps in a strided view.
+        if not all(tensor.is_contiguous() for tensor in tensors):
+            raise ValueError("Collectives take contiguous tensors.")
+        self.traffic[self.name] += sent

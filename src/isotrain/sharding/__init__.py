@@ -1,0 +1,1 @@
+"""Tensors that have the whole shape but hold only this rank's part."""

@@ -1,0 +1,223 @@
+"""Sharded weights, gradients and optimizer state, which behave as the whole tensor does."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from isotrain.sharding.spread import Spread
+from isotrain.sharding.wrapper import Function, Wrapper, is_pointwise, operation_name
+from isotrain.torch_internals import (
+    foreach,
+    make_wrapper,
+    tree_leaves,
+    tree_map_only,
+    without_subclasses,
+)
+
+_KEEP_SPREAD = frozenset(
+    """detach data alias clone contiguous float double half bfloat16 zero_ fill_ copy_ set_data_
+    zeros_like ones_like empty_like full_like""".split()  # noqa: SIM905
+)
+_NORMS = ("norm", "linalg_vector_norm")
+
+
+class Sharded(Wrapper):
+    """Holds `local`, this rank's elements under `spread`, flat.
+
+    Elementwise operations and norms work on the local elements. Any other operation gathers the
+    whole tensor first, so that it gives one process's result, and every rank must call it.
+    """
+
+    local: Tensor
+    spread: Spread
+
+    @staticmethod
+    def __new__(cls: type[Sharded], local: Tensor, spread: Spread) -> Sharded:
+        tensor = make_wrapper(cls, spread.shape, local.dtype, spread.mesh.device)
+        tensor.local, tensor.spread = local, spread
+        return tensor
+
+    def whole(self) -> Tensor:
+        """A plain copy of the whole tensor."""
+        self.spread.mesh.rollcall.meet(f"reading a sharded tensor of shape {self.spread.shape}")
+        return self.spread.gather(self.local.to(self.spread.mesh.device))
+
+    def to_local(self) -> Tensor:
+        """The elements that this rank holds."""
+        return self.local
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Sharded(shape={self.spread.shape}, {self.dtype}, {self.local.numel()} held here)"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.whole()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.__deepcopy__({}).__reduce_ex__(protocol)
+
+    @classmethod
+    def handle(
+        cls, name: str, func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        if name.startswith("_foreach_"):
+            return _for_each(name.removeprefix("_foreach_"), func, args, kwargs)
+        if name in ("untyped_storage", "storage", "data_ptr"):
+            return func(args[0].local)
+        if name in _NORMS and (order := _norm_order(args, kwargs)) is not None:
+            return norms([args[0]], order)[0]
+        if name == "set_data_":
+            args[0].detach().copy_(args[1])
+            return None
+        operands = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        written = kwargs.get("out", operands[0] if name.endswith("_") else None)
+        spread = next(tensor.spread for tensor in operands if isinstance(tensor, Sharded))
+        if (
+            (name in _KEEP_SPREAD or is_pointwise(name) or _only_casts(name, args, kwargs))
+            and (written is None or isinstance(written, Sharded))
+            and all(_lines_up(tensor, spread) for tensor in operands)
+        ):
+            args, kwargs = tree_map_only(Tensor, lambda t: _local(t, spread), (args, kwargs))
+            result = func(*args, **kwargs)
+            return Sharded(result, spread) if written is None else written
+        return _on_whole(func, args, kwargs, written)
+
+
+def local_elements(tensor: Tensor) -> Tensor:
+    """What this rank stores of a tensor, sharded or not."""
+    return tensor.local if isinstance(tensor, Sharded) else tensor
+
+
+def norms(tensors: Sequence[Tensor], order: float) -> Tensor:
+    """The norm of each whole tensor, with one collective for all that are sharded."""
+    parts = [local_elements(tensor).detach() for tensor in tensors]
+    parts = [part if part.numel() else part.new_zeros(1) for part in parts]
+    values = torch.stack(foreach("norm")(parts, order))
+    spreads = [tensor.spread for tensor in tensors if isinstance(tensor, Sharded)]
+    if not spreads:
+        return values
+    mesh = spreads[0].mesh
+    mesh.rollcall.meet(f"the norm of {len(tensors)} sharded tensors")
+    owned = [t.spread.owned if isinstance(t, Sharded) else mesh.job.rank == 0 for t in tensors]
+    counted = torch.tensor(owned).to(mesh.device, non_blocking=True)
+    powers = torch.where(counted, values.to(mesh.device, torch.float64), 0)
+    if order == math.inf:
+        mesh.world.all_reduce(powers, "max")
+        return powers.to(values.dtype)
+    mesh.world.all_reduce(powers.pow_(order))
+    return powers.pow_(1 / order).to(values.dtype)
+
+
+def _norm_order(args: tuple[Any, ...], kwargs: dict[str, Any]) -> float | None:
+    """The order, if the call asks for a plain norm over all elements."""
+    options = {key: value for key, value in kwargs.items() if value not in (None, False)}
+    order = args[1] if len(args) == 2 else options.pop("p", options.pop("ord", 2))
+    order = 2 if order == "fro" else order
+    plain = len(args) in (1, 2) and not options and isinstance(order, int | float) and order > 0
+    return float(order) if plain else None
+
+
+def _only_casts(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether this is `to` with no change of device, as `Module.to` and optimizers call it."""
+    if name != "to" or not isinstance(args[0], Sharded):
+        return False
+    devices = [
+        v for v in (*args[1:], *kwargs.values()) if isinstance(v, str | torch.device | Tensor)
+    ]
+    return all(isinstance(v, torch.device) and v == args[0].device for v in devices)
+
+
+def _lines_up(tensor: Tensor, spread: Spread) -> bool:
+    if isinstance(tensor, Sharded):
+        return tensor.spread == spread
+    if isinstance(tensor, Wrapper) or (tensor.requires_grad and torch.is_grad_enabled()):
+        return False
+    return tensor.ndim == 0 or tuple(tensor.shape) == spread.shape
+
+
+def _local(tensor: Tensor, spread: Spread) -> Tensor:
+    if isinstance(tensor, Sharded):
+        return tensor.local
+    return tensor if tensor.ndim == 0 else spread.select(tensor)
+
+
+def _for_each(name: str, func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if name == "norm":
+        return list(norms(args[0], args[1] if len(args) > 1 else kwargs.get("ord", 2)))
+    results = []
+    for index in range(len(args[0])):
+        row = tuple(arg[index] if isinstance(arg, list | tuple) else arg for arg in args)
+
+        def on_one(*items: Any) -> Any:
+            pairs = zip(items, args, strict=True)
+            lists = [[item] if isinstance(arg, list | tuple) else item for item, arg in pairs]
+            result = func(*lists, **kwargs)
+            return items[0] if name.endswith("_") else result[0]
+
+        sharded = any(isinstance(item, Sharded) for item in row)
+        results.append(Sharded.handle(name, on_one, row, {}) if sharded else on_one(*row))
+    return results
+
+
+def _on_whole(func: Function, args: Any, kwargs: dict[str, Any], written: Tensor | None) -> Any:
+    wholes: dict[int, tuple[Sharded, Tensor]] = {}
+
+    def gathered(tensor: Sharded) -> Tensor:
+        if id(tensor) not in wholes:
+            wholes[id(tensor)] = tensor, tensor.whole()
+        return wholes[id(tensor)][1]
+
+    args, kwargs = tree_map_only(Sharded, gathered, (args, kwargs))
+    result = func(*args, **kwargs)
+    if isinstance(written, Sharded):
+        written.local.copy_(written.spread.select(wholes[id(written)][1]))
+        return None if result is None else written
+    if operation_name(func) in ("cpu", "cuda", "to"):
+        return result
+    for source, whole in wholes.values():
+        result = _Window.onto(result, source, whole)
+    return result
+
+
+class _Window(Tensor):
+    """A view of a gathered copy. Changing it changes the sharded tensor, as a view would."""
+
+    source: Sharded
+    whole: Tensor
+
+    @staticmethod
+    def onto(result: Any, source: Sharded, whole: Tensor) -> Any:
+        def mark(tensor: Tensor) -> Tensor:
+            if isinstance(tensor, Wrapper) or not _shares_memory(tensor, whole):
+                return tensor
+            view = tensor.as_subclass(_Window)
+            view.source, view.whole = source, whole
+            return view
+
+        return tree_map_only(Tensor, mark, result)
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Function, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if any(issubclass(kind, Wrapper) for kind in types):
+            return NotImplemented
+        with without_subclasses():
+            result = func(*args, **(kwargs or {}))
+            if not args or not isinstance(view := args[0], _Window):
+                return result
+            if operation_name(func).endswith("_"):
+                view.source.local.copy_(view.source.spread.select(view.whole))
+                return result
+            return _Window.onto(result, view.source, view.whole)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.clone().__reduce_ex__(protocol)
+
+
+def _shares_memory(first: Tensor, second: Tensor) -> bool:
+    return first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()

@@ -1,0 +1,98 @@
+"""What isotrain's tensor subclasses share: a whole tensor's face, and rules by operation name."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from isotrain.torch_internals import without_subclasses
+
+Function = Callable[..., Any]
+
+# What the wrapper answers by itself, from its shape and its place in the autograd graph.
+_OWN = frozenset(
+    """shape dtype device ndim layout itemsize nbytes names requires_grad requires_grad_ grad _grad
+    grad_fn grad_dtype is_leaf output_nr _version _base _backward_hooks retains_grad size dim
+    ndimension numel nelement element_size stride storage_offset get_device is_contiguous is_cpu
+    is_cuda is_meta is_mps is_xla is_xpu is_sparse is_sparse_csr is_mkldnn is_nested is_quantized
+    is_floating_point is_complex is_signed is_inference is_conj is_neg len hash dir
+    result_type _is_view _has_compatible_shallow_copy_type""".split()  # noqa: SIM905
+)
+_OPERATORS = {"truediv": "div", "floordiv": "floor_divide", "mod": "remainder"} | {
+    **{name: name for name in ("add", "sub", "mul", "div", "pow", "matmul")},
+    **{name: f"bitwise_{name}" for name in ("and", "or", "xor")},
+}
+_DUNDERS = {
+    **_OPERATORS,
+    **{f"r{dunder}": name for dunder, name in _OPERATORS.items()},
+    **{f"i{dunder}": f"{name}_" for dunder, name in _OPERATORS.items()},
+    "invert": "bitwise_not",
+    "setitem": "setitem_",
+    **{name: f"as_{name}" for name in ("bool", "int", "float")},
+}
+
+
+@functools.lru_cache(maxsize=4096)
+def operation_name(func: Function) -> str:
+    """One name for an operation's function, method, operator, property and aten forms.
+
+    Names of operations that change their first argument end in an underscore.
+    """
+    name: str = getattr(func, "__name__", "").partition(".")[0]
+    if name in ("__get__", "__set__", "__delete__"):
+        descriptor = func.__self__  # type: ignore[attr-defined]
+        attribute: str = getattr(descriptor, "__name__", None) or descriptor.fget.__name__
+        return "set_data_" if (attribute, name) == ("data", "__set__") else attribute
+    if name.startswith("__"):
+        return _DUNDERS.get(name.strip("_"), name.strip("_"))
+    return name
+
+
+@functools.cache
+def is_pointwise(name: str) -> bool:
+    """Whether each element of the result depends only on the same element of each operand."""
+    name = name.removesuffix("_")
+    if name in ("floor_divide", "multiply", "divide", "subtract", "square", "clip", "isfinite"):
+        return True
+    packet = getattr(torch.ops.aten, name, None) if name not in ("equal", "max", "min") else None
+    overloads = packet.overloads() if hasattr(packet, "overloads") else []  # type: ignore[union-attr]
+    return any(torch.Tag.pointwise in getattr(packet, overload).tags for overload in overloads)
+
+
+class Wrapper(Tensor):
+    """A tensor with the whole shape and no data of its own. Subclasses give `handle`."""
+
+    @classmethod
+    def handle(
+        cls, name: str, func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """Run an operation that has one of these among its arguments."""
+        raise NotImplementedError
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Function, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        name = operation_name(func)
+        if name in _OWN:
+            with without_subclasses():
+                return func(*args, **(kwargs or {}))
+        # The outermost kind goes first: it holds the others.
+        first: type[Wrapper] = min(
+            (kind for kind in (*types, cls) if issubclass(kind, Wrapper)), key=lambda k: k.depth
+        )
+        return first.handle(name, func, args, kwargs or {})
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Function, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        # Autograd's own arithmetic, such as adding two gradients, arrives here.
+        return cls.handle(operation_name(func), func, args, kwargs or {})
+
+    # How deep this kind nests: a parameter (0) holds a staged value (1) holds a placed one (2).
+    depth = 0

@@ -1,0 +1,5 @@
+import os
+
+# Ranks are forked, and a fork after threaded work hangs.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["TOKENIZERS_PARALLELISM"] = "false"

@@ -1,0 +1,155 @@
+"""Real ranks, forked from a server that has torch imported, and plain PyTorch to compare with.
+
+def case(engine):                # a training loop that returns a nest of tensors
+    ...
+assert_same(case, "dp=2,zero=3")  # every rank's result equals plain PyTorch's
+"""
+
+import contextlib
+import multiprocessing
+import multiprocessing.connection
+import os
+import socket
+import time
+import traceback
+import warnings
+
+import cloudpickle
+import torch
+import torch.distributed as dist
+
+import isotrain
+
+_FORKS = multiprocessing.get_context("forkserver")
+_FORKS.set_forkserver_preload(["tests.preload"])
+
+
+class RankFailure(Exception):
+    """A rank raised, died or did not finish. The message holds its traceback."""
+
+
+def run_ranks(function, ranks, *args, env=None, timeout=180):
+    """Call `function(*args)` on each of `ranks` processes of one job, and list the results."""
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    store = dist.TCPStore(
+        "127.0.0.1", port, None, True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+    variables = {
+        "WORLD_SIZE": ranks,
+        "LOCAL_WORLD_SIZE": ranks,
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": port,
+        "TORCHELASTIC_USE_AGENT_STORE": True,
+        "GLOO_SOCKET_IFNAME": "lo",
+        **(env or {}),
+    }
+    call = cloudpickle.dumps((function, args))
+    processes, pipes, results = [], {}, {}
+    try:
+        for rank in range(ranks):
+            ours, theirs = _FORKS.Pipe()
+            own = {**variables, "RANK": rank, "LOCAL_RANK": rank}
+            processes.append(_FORKS.Process(target=_rank_main, args=(call, own, theirs)))
+            processes[-1].start()
+            theirs.close()
+            pipes[ours] = rank
+        deadline = time.monotonic() + timeout
+        while waiting := [pipe for pipe, rank in pipes.items() if rank not in results]:
+            ready = multiprocessing.connection.wait(waiting, deadline - time.monotonic())
+            if not ready:
+                raise RankFailure(f"ranks {[pipes[p] for p in waiting]} ran past {timeout} s")
+            for pipe in ready:
+                results[pipes[pipe]] = _result(pipe, pipes[pipe])
+        return [results[rank] for rank in range(ranks)]
+    finally:
+        for process in processes:
+            process.kill()
+        for process in processes:
+            process.join()
+        del store
+
+
+def _result(pipe, rank):
+    try:
+        succeeded, value = cloudpickle.loads(pipe.recv_bytes())
+    except EOFError:
+        raise RankFailure(f"rank {rank} died") from None
+    if not succeeded:
+        raise RankFailure(f"rank {rank} failed:\n{value}")
+    return value
+
+
+def _rank_main(call, variables, pipe):
+    os.environ.update({name: str(value) for name, value in variables.items()})
+    torch.set_num_threads(1)
+    # A warning means that a run may differ from one process, so tests must expect theirs.
+    warnings.simplefilter("error", isotrain.IsotrainWarning)
+    try:
+        function, args = cloudpickle.loads(call)
+        message = cloudpickle.dumps((True, function(*args)))
+    except BaseException:
+        message = cloudpickle.dumps((False, traceback.format_exc()))
+    pipe.send_bytes(message)
+    # Leaving now would look like a crash to the ranks that are still at work.
+    with contextlib.suppress(EOFError, OSError):
+        pipe.recv_bytes()
+
+
+class PlainPyTorch:
+    """Stands where the Engine would, so that a case runs with its Engine lines taken out."""
+
+    device = torch.device("cpu")
+    process_index, num_processes = 0, 1
+    is_main_process = is_local_main_process = True
+    clip_grad_norm_ = staticmethod(torch.nn.utils.clip_grad_norm_)
+    clip_grad_value_ = staticmethod(torch.nn.utils.clip_grad_value_)
+
+    def prepare(self, *objects, plan=None):
+        return objects[0] if len(objects) == 1 else objects
+
+    def backward(self, loss, weight=None, **kwargs):
+        loss.backward(**kwargs)
+        return loss.detach()
+
+    def forward_backward(self, loss_fn, batch):
+        loss = loss_fn(batch)
+        return self.backward(loss[0] if isinstance(loss, tuple) else loss)
+
+    def gather(self, value):
+        return value
+
+    def no_sync(self, model=None):
+        return contextlib.nullcontext()
+
+
+def weights(model):
+    """Whole copies of a model's weights and buffers. Every rank calls it."""
+    return {name: value.cpu().clone() for name, value in model.state_dict().items()}
+
+
+def gradients(model):
+    """Whole copies of a model's gradients. Every rank calls it."""
+    named = model.named_parameters()
+    return {name: None if p.grad is None else p.grad.cpu().clone() for name, p in named}
+
+
+def run_engine(case, layout, ranks=None, env=None, **settings):
+    """Each rank's result of `case(Engine(layout, **settings))`."""
+    ranks = ranks or isotrain.Layout.parse(layout).processes
+    return run_ranks(lambda: case(isotrain.Engine(layout, **settings)), ranks, env=env)
+
+
+def assert_same(case, *layouts, tolerance=1e-10, expected=None, env=None, **settings):
+    """In each layout, every rank's result of `case(engine)` equals plain PyTorch's."""
+    expected = case(PlainPyTorch()) if expected is None else expected
+    for layout in layouts:
+        for rank, result in enumerate(run_engine(case, layout, env=env, **settings)):
+            try:
+                assert_close(result, expected, tolerance)
+            except AssertionError as error:
+                raise AssertionError(f"{layout}, rank {rank}: {error}") from None
+
+
+def assert_close(result, expected, tolerance=1e-10):
+    torch.testing.assert_close(result, expected, atol=tolerance, rtol=tolerance, check_device=False)
