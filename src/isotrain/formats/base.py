@@ -59,6 +59,8 @@ class OptimizerState:
     """Parameter name -> slot (`exp_avg`, `step`) -> a key of `Contents.tensors` or `.values`."""
     param_groups: list[dict[str, Any]] = field(default_factory=list)
     """As in torch, with names under `params`. Empty if the format stores no settings."""
+    by_position: bool = False
+    """The names are unknown: "0", "1", ... count through the groups, as in torch."""
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,14 @@ class Contents:
     training: Training | None = None
 
 
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    info: TensorInfo | None
+    nbytes: int
+    placement: str | None = None
+
+
 class Reader(ABC):
     """An open checkpoint. Opening reads indexes and headers, never tensor data."""
 
@@ -93,6 +103,7 @@ class Reader(ABC):
     def __init__(self, path: Path, contents: Contents) -> None:
         self.path = path
         self.contents = contents
+        self.notes: list[str] = []  # What the checkpoint holds that `contents` leaves out.
 
     @property
     def tensors(self) -> dict[str, TensorInfo]:
@@ -147,6 +158,13 @@ class Reader(ABC):
     def placement(self, name: str) -> str | None:
         """How `name` lay on the devices that saved it, if that is recorded."""
         return None
+
+    def listing(self) -> list[Entry]:
+        """The tensors as they are stored, for `ckpt inspect`."""
+        return [
+            Entry(name, info, info.nbytes, self.placement(name))
+            for name, info in self.tensors.items()
+        ]
 
 
 class View(Reader):
