@@ -7,6 +7,7 @@ from isotrain.errors import InputError, IsotrainError, IsotrainWarning
 from isotrain.layout import Layout
 
 if TYPE_CHECKING:
+    from isotrain.config import Precision
     from isotrain.engine import Engine
 
 __version__ = "0.1.0"
@@ -16,11 +17,13 @@ __all__ = [
     "IsotrainError",
     "IsotrainWarning",
     "Layout",
+    "Precision",
 ]
 
 # Imported on first use, so that the command line starts without torch.
 _HOME_OF = {
     "Engine": "isotrain.engine",
+    "Precision": "isotrain.config",
 }
 _SUBPACKAGES = ("accelerate", "hooks", "models", "nn", "optim")
 

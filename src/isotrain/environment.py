@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from pathlib import Path
 
 
 @dataclass(frozen=True)
@@ -24,3 +25,15 @@ def membership() -> Membership:
 def setting(name: str) -> str | None:
     """The value of `ISOTRAIN_<NAME>`, if it is set and not empty."""
     return os.environ.get(f"ISOTRAIN_{name.upper()}") or None
+
+
+def user_config_folder() -> Path:
+    """Where this user's own isotrain config lives."""
+    return Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config").expanduser() / "isotrain"
+
+
+def accelerate_default_config() -> Path:
+    """Where `accelerate config` saves its answers."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    home = Path(os.environ.get("HF_HOME") or cache / "huggingface")
+    return home.expanduser() / "accelerate" / "default_config.yaml"

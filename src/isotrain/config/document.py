@@ -1,0 +1,123 @@
+"""A parsed config file as a tree that remembers lines, and reads values as people type them."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from isotrain.errors import InputError, suggest
+
+_TRUE = ("true", "yes", "on", "y", "1")
+_FALSE = ("false", "no", "off", "n", "0")
+
+
+@dataclass(frozen=True)
+class Node:
+    """A value and where it stands. Scalars stay text until a reader says what it expects.
+
+    That is how `no` can be a precision under one key and false under another. A key that is
+    absent reads like one that is null: every reader below returns None for it.
+    """
+
+    value: str | list[Node] | dict[str, Node] | None
+    file: Path
+    line: int = 1  # 0 if the value was never in a file
+    name: str = ""
+
+    def __getitem__(self, key: str) -> Node:
+        name = f"{self.name}.{key}".lstrip(".")
+        return self.entries().get(key) or Node(None, self.file, self.line, name)
+
+    @property
+    def given(self) -> bool:
+        return self.value is not None
+
+    def error(self, problem: str) -> InputError:
+        subject = f"{self.name}: " if self.name else ""
+        line = f", line {self.line}" if self.line else ""
+        return InputError(f"{self.file}{line}: {subject}{problem}")
+
+    @contextlib.contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Add this place to the message of a value that refuses itself."""
+        try:
+            yield
+        except InputError as error:
+            raise self.error(str(error)) from None
+
+    def entries(self) -> dict[str, Node]:
+        if self.value is not None and not isinstance(self.value, dict):
+            raise self._expected("keys with values")
+        return self.value or {}
+
+    def check_keys(self, valid: Sequence[str]) -> None:
+        for key, node in self.entries().items():
+            if key not in valid:
+                raise node.error(f"unknown key. {suggest(key, valid)}")
+
+    def present(self, keys: Iterable[str]) -> list[str]:
+        """The full names of those `keys` that are set here."""
+        return [node.name for key in keys if (node := self[key]).given]
+
+    def is_word(self, *words: str) -> bool:
+        return isinstance(self.value, str) and self.value.strip().lower() in words
+
+    def text(self) -> str | None:
+        if isinstance(self.value, list | dict):
+            raise self._expected("a single value")
+        return None if self.value is None else self.value.strip() or None
+
+    def items(self) -> list[Node]:
+        """The items of a list, or of comma-separated text."""
+        if isinstance(self.value, list):
+            return self.value
+        parts = filter(str.strip, (self.text() or "").split(","))
+        return [Node(part, self.file, self.line, self.name) for part in parts]
+
+    def choice(self, choices: Iterable[str]) -> str | None:
+        """One of `choices`, in any case."""
+        if (text := self.text()) is None:
+            return None
+        spelled = {choice.lower(): choice for choice in choices}
+        if text.lower() not in spelled:
+            raise self.error(f"{text!r} is not valid. {suggest(text.lower(), spelled)}")
+        return spelled[text.lower()]
+
+    def flag(self) -> bool | None:
+        if self.text() is None:
+            return None
+        if not self.is_word(*_TRUE, *_FALSE):
+            raise self._expected("true or false")
+        return self.is_word(*_TRUE)
+
+    def number(self, positive: bool = False) -> float | None:
+        """A finite number that is not negative."""
+        if (text := self.text()) is None:
+            return None
+        number = _float(text)
+        if not 0 <= number < math.inf or (positive and number == 0):
+            raise self._expected("a number above 0" if positive else "a number, 0 or more")
+        return number
+
+    def integer(self, least: int = 1, most: int = 2**31) -> int | None:
+        if (text := self.text()) is None:
+            return None
+        number = _float(text)
+        if not number.is_integer() or not least <= number <= most:
+            span = f"{least} or more" if number <= most == 2**31 else f"{least} to {most}"
+            raise self._expected(f"a whole number, {span}")
+        return int(number)
+
+    def _expected(self, what: str) -> InputError:
+        found = {list: "a list", dict: "keys with values"}.get(type(self.value), repr(self.value))
+        return self.error(f"expected {what}, not {found}.")
+
+
+def _float(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return -math.inf
