@@ -9,6 +9,7 @@ from isotrain.layout import Layout
 if TYPE_CHECKING:
     from isotrain.config import Precision
     from isotrain.engine import Engine
+    from isotrain.tracking import Tracker, get_logger
 
 __version__ = "0.1.0"
 __all__ = [
@@ -18,12 +19,16 @@ __all__ = [
     "IsotrainWarning",
     "Layout",
     "Precision",
+    "Tracker",
+    "get_logger",
 ]
 
 # Imported on first use, so that the command line starts without torch.
 _HOME_OF = {
     "Engine": "isotrain.engine",
     "Precision": "isotrain.config",
+    "Tracker": "isotrain.tracking",
+    "get_logger": "isotrain.tracking",
 }
 _SUBPACKAGES = ("accelerate", "hooks", "models", "nn", "optim")
 

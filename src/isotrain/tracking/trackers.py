@@ -1,0 +1,122 @@
+"""A run's trackers behind one `log`."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from isotrain.errors import InputError, suggest
+from isotrain.tracking.base import Tracker, plain
+from isotrain.tracking.local import JsonLines, TensorBoard
+from isotrain.tracking.services import MLflow, WeightsAndBiases
+
+LogWith = str | Tracker | Sequence[str | Tracker] | None
+
+_BUILT_IN: dict[str, Callable[..., Tracker]] = {
+    "jsonl": JsonLines,
+    "tensorboard": TensorBoard,
+    "wandb": WeightsAndBiases,
+    "mlflow": MLflow,
+}
+
+
+class Trackers:
+    """Every rank checks the choice of trackers; the main process opens them when first used.
+
+    `log_with` holds names, `"all"` for every installed one, and `Tracker` objects. A `directory`
+    without `log_with` means JSON Lines.
+    """
+
+    def __init__(
+        self, log_with: LogWith = None, directory: str | Path | None = None, is_main: bool = True
+    ) -> None:
+        self.choices = _choices(log_with or ("jsonl" if directory else ()))
+        self.directory = Path(directory or "logs").expanduser().absolute()
+        self._is_main = is_main
+        self._open: list[Tracker] = []
+
+    def open(
+        self, project: str | None = None, options: Mapping[str, Mapping[str, Any]] | None = None
+    ) -> list[Tracker]:
+        """Start the trackers, unless they run already. `options` go to each library, by name."""
+        if self._is_main and self.choices and not self._open:
+            for choice in self.choices:
+                own = (options or {}).get(choice, {}) if isinstance(choice, str) else {}
+                self._open.append(self._start(choice, project, own))
+            # Registered after the libraries' own exit handlers, so that it runs before them.
+            atexit.register(self.close)
+        return self._open
+
+    def log(self, values: Mapping[str, Any], step: int | None = None) -> None:
+        if not isinstance(values, Mapping):
+            raise InputError(
+                f"log takes names with values, as in {{'loss': loss}}, not {type(values).__name__}."
+            )
+        if trackers := self.open():
+            values = plain(values)
+            for tracker in trackers:
+                tracker.log(values, None if step is None else int(step))
+
+    def log_settings(self, settings: Mapping[str, Any]) -> None:
+        for tracker in self.open():
+            tracker.log_settings(plain(settings))
+
+    def close(self) -> None:
+        """Close every tracker, even if one of them fails."""
+        atexit.unregister(self.close)
+        with contextlib.ExitStack() as stack:
+            for tracker in self._open:
+                stack.callback(tracker.close)
+            self._open = []
+
+    def _start(
+        self, choice: str | Tracker, project: str | None, options: Mapping[str, Any]
+    ) -> Tracker:
+        if not isinstance(choice, str):
+            return choice
+        try:
+            return _BUILT_IN[choice](self.directory, project, **options)
+        except (PermissionError, FileExistsError, NotADirectoryError) as error:
+            raise InputError(
+                f"Cannot write logs to {self.directory}: {error.strerror}. Choose another log_dir."
+            ) from error
+
+
+def _choices(log_with: LogWith) -> list[str | Tracker]:
+    choices: list[str | Tracker] = []
+    for entry in log_with if isinstance(log_with, list | tuple) else [log_with]:
+        if isinstance(entry, str):
+            for word in filter(None, map(str.strip, entry.lower().split(","))):
+                choices += [name for name in _names(word) if name not in choices]
+        elif isinstance(entry, Tracker):
+            choices.append(entry)
+        else:
+            raise InputError(
+                f"log_with takes names and instances of isotrain.Tracker, not {entry!r}."
+            )
+    return choices
+
+
+def _names(word: str) -> list[str]:
+    if word in ("all", "none"):
+        return [name for name in _BUILT_IN if word == "all" and _is_installed(name)]
+    if word not in _BUILT_IN:
+        raise InputError(
+            f"isotrain has no tracker {word!r}. {suggest(word, _BUILT_IN)} "
+            "For another service, pass an instance of isotrain.Tracker."
+        )
+    if not _is_installed(word):
+        raise InputError(f"log_with={word!r} needs a package: pip install 'isotrain[{word}]'")
+    return [word]
+
+
+def _is_installed(name: str) -> bool:
+    if name == "jsonl":
+        return True
+    # A folder of logs named `wandb` looks like a namespace package, which has no origin.
+    spec = find_spec(name)
+    return spec is not None and spec.origin is not None
