@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from isotrain.errors import InputError, suggest
 
@@ -58,9 +59,21 @@ class Node:
             if key not in valid:
                 raise node.error(f"unknown key. {suggest(key, valid)}")
 
-    def present(self, keys: Iterable[str]) -> list[str]:
+    def present(self, *keys: str) -> list[str]:
         """The full names of those `keys` that are set here."""
         return [node.name for key in keys if (node := self[key]).given]
+
+    def plain(self) -> Any:
+        """Python values, with the types that the text suggests."""
+        if isinstance(self.value, dict):
+            return {key: node.plain() for key, node in self.value.items()}
+        if isinstance(self.value, list):
+            return [node.plain() for node in self.value]
+        if self.is_word("true", "false"):
+            return self.flag()
+        if self.value is None or not math.isfinite(number := _float(self.value)):
+            return self.value
+        return int(number) if number.is_integer() and "." not in self.value else number
 
     def is_word(self, *words: str) -> bool:
         return isinstance(self.value, str) and self.value.strip().lower() in words
@@ -114,6 +127,29 @@ class Node:
     def _expected(self, what: str) -> InputError:
         found = {list: "a list", dict: "keys with values"}.get(type(self.value), repr(self.value))
         return self.error(f"expected {what}, not {found}.")
+
+
+class Keys:
+    """The keys of one section of another framework's file, as words with spaces between them.
+
+    Those in `read` are translated, and those in `inert` have no effect here. Each of `sections`
+    has keys of its own; one that is also in `inert` is checked and then listed as a whole.
+    """
+
+    def __init__(self, read: str = "", inert: str = "", /, **sections: Keys) -> None:
+        self.inert = inert.split()
+        self.sections = sections
+        self.valid = list(dict.fromkeys([*read.split(), *self.inert, *sections]))
+
+    def survey(self, node: Node) -> list[str]:
+        """Refuse unknown keys at any depth, and list the keys without effect."""
+        node.check_keys(self.valid)
+        listed = []
+        for key, entry in node.entries().items():
+            is_section = key in self.sections and isinstance(entry.value, dict)
+            inner = self.sections[key].survey(entry) if is_section else []
+            listed += node.present(key) if key in self.inert else inner
+        return listed
 
 
 def _float(text: str) -> float:

@@ -129,6 +129,21 @@ class Precision:
                 )
 
 
+def fp16_with_scale(
+    weights: str, scale: Mapping[str, float | None], static: float | None = None
+) -> Precision:
+    """fp16 with another framework's loss scale, where the bounds that it leaves out give way."""
+    if static:
+        scale = {"initial_scale": static, "min_scale": static, "max_scale": static}
+    values = {key: value for key, value in scale.items() if value}
+    initial = values.setdefault(
+        "initial_scale", min(Precision.initial_scale, values.get("max_scale", math.inf))
+    )
+    values.setdefault("min_scale", min(initial, Precision.min_scale))
+    values.setdefault("max_scale", max(initial, Precision.max_scale))
+    return Precision.parse({"dtype": "fp16", "weights": weights, **values})
+
+
 def _pairs(text: str) -> list[tuple[str, str]]:
     dtype, *entries = (part.strip() for part in text.split(","))
     pairs = [("dtype", dtype)]

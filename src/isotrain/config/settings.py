@@ -6,6 +6,7 @@ import sys
 import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from isotrain.config.precision import Precision
 from isotrain.errors import IsotrainWarning
@@ -50,6 +51,13 @@ class Config:
 
     path: Path | None = field(default=None, compare=False)
     without_effect: tuple[str, ...] = field(default=(), compare=False)
+    # DeepSpeed's own keys, which scripts read, and from which DummyOptim builds an optimizer.
+    deepspeed: dict[str, Any] | None = field(default=None, compare=False)
+
+    @property
+    def built_by_deepspeed(self) -> list[str]:
+        """Which of the optimizer and the scheduler a DeepSpeed file describes."""
+        return [key for key in ("optimizer", "scheduler") if (self.deepspeed or {}).get(key)]
 
     def announce(self, loop_is_applied: bool) -> None:
         """Say what in the file will not take effect. One process of a job calls this, once."""
@@ -74,4 +82,6 @@ class Config:
             )
         if limit := self.loop.gradient_clipping:
             advice.append(f"To clip, call engine.clip_grad_norm_(model.parameters(), {limit:g}).")
+        if built := self.built_by_deepspeed:
+            advice.append(f"Build the {' and the '.join(built)} in the script.")
         return " ".join(advice)

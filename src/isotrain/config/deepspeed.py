@@ -1,0 +1,214 @@
+"""DeepSpeed's JSON as isotrain settings."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from isotrain.config.document import Keys, Node
+from isotrain.config.precision import Precision, fp16_with_scale
+from isotrain.config.settings import Config, Loop
+from isotrain.config.syntax import from_values
+from isotrain.layout import Layout
+
+OFFLOAD = {"none": "none", "cpu": "cpu", "nvme": "disk"}
+
+_SCALE = "loss_scale initial_scale_power loss_scale_window hysteresis min_loss_scale"
+_BF16 = Keys(
+    "enabled",
+    "immediate_grad_update check_grad_overflow bf16_master_weights_and_grads bf16_optimizer_states",
+)
+_BUFFERS = "nvme_path pin_memory buffer_count"
+_STAGE_3 = """prefetch_bucket_size param_persistence_threshold model_persistence_threshold
+    max_live_parameters max_reuse_distance gather_16bit_weights_on_model_save
+    module_granularity_threshold use_all_reduce_for_fetch_params allgather_sequential
+    adaptive_prefetch_bucket_size adaptive_prefetch_min_size adaptive_prefetch_max_size"""
+_ZERO = Keys(
+    "stage cpu_offload",
+    """allgather_partitions allgather_bucket_size overlap_comm reduce_scatter reduce_bucket_size
+    contiguous_gradients use_multi_rank_bucket_allreduce load_from_fp32_weights elastic_checkpoint
+    offload_param cpu_offload_param cpu_offload_params cpu_offload_use_pin_memory sub_group_size
+    ignore_unused_parameters legacy_stage1 round_robin_gradients parameter_alignment zenflow
+    zero_hpz_partition_size zero_quantized_weights zero_quantized_nontrainable_weights
+    zero_quantized_gradients zeropp_loco_param mics_shard_size mics_hierarchical_params_gather
+    memory_efficient_linear pipeline_loading_checkpoint override_module_apply compute_grad_norm
+    log_trace_cache_warnings enable_sanity_checks save_muon_momentum_buffer_in_memory leaf_module
+    stage3_gather_fp16_weights_on_model_save """
+    + " ".join(f"{key} stage3_{key}" for key in _STAGE_3.split()),
+    offload_optimizer=Keys(
+        "device",
+        f"{_BUFFERS} pipeline pipeline_read pipeline_write fast_init ratio super_offload "
+        "cpuadam_cores_perc",
+    ),
+    offload_param=Keys(f"device {_BUFFERS} buffer_size max_in_cpu"),
+)
+AIO = Keys(
+    "block_size queue_depth thread_count intra_op_parallelism single_submit overlap_events use_gds"
+)
+_INERT_SECTIONS = {
+    "activation_checkpointing": Keys(
+        "partition_activations cpu_checkpointing contiguous_memory_optimization "
+        "number_checkpoints synchronize_checkpoint_boundary profile"
+    ),
+    "aio": AIO,
+    "checkpoint": Keys(
+        "tag_validation load_universal use_node_local_storage parallel_write writer "
+        "checkpoint_serialization"
+    ),
+    "comms_logger": Keys("enabled verbose prof_all debug prof_ops"),
+    "csv_monitor": Keys("enabled output_path job_name"),
+    "data_types": Keys("grad_accum_dtype"),
+    "flops_profiler": Keys(
+        "enabled profile_step module_depth top_modules detailed output_file recompute_fwd_factor"
+    ),
+    "hybrid_engine": Keys(
+        "enabled max_out_tokens inference_tp_size release_inference_cache pin_parameters "
+        "tp_gather_partition_size"
+    ),
+    "progressive_layer_drop": Keys("enabled theta gamma"),
+    "tensorboard": Keys("enabled output_path job_name"),
+    "wandb": Keys("enabled group team project"),
+}
+KEYS = Keys(
+    "gradient_accumulation_steps gradient_clipping sequence_parallel_size",
+    """train_batch_size train_micro_batch_size_per_gpu steps_per_print wall_clock_breakdown
+    memory_breakdown dump_state prescale_gradients gradient_predivide_factor sparse_gradients
+    communication_data_type seq_parallel_comm_data_type seq_parallel_communication_data_type
+    disable_allgather fp32_allreduce zero_allow_untested_optimizer zero_force_ds_cpu_optimizer
+    dataloader_drop_last vocabulary_size graph_harvesting use_data_before_expert_parallelism
+    data_parallel_size autotuning comet compile compression_training curriculum_learning
+    data_efficiency eigenvalue elasticity nebula pipeline quantize_training sparse_attention
+    timers weight_quantization """
+    + " ".join(_INERT_SECTIONS),
+    zero_optimization=_ZERO,
+    fp16=Keys(
+        f"enabled {_SCALE}", "auto_cast consecutive_hysteresis fp16_master_weights_and_grads"
+    ),
+    bf16=_BF16,
+    bfloat16=_BF16,
+    amp=Keys("enabled opt_level", "loss_scale min_loss_scale keep_batchnorm_fp32 master_weights"),
+    torch_autocast=Keys("enabled dtype", "lower_precision_safe_modules"),
+    tensor_parallel=Keys("autotp_size", "tp tp_size tp_overlap_comm tp_grain_size"),
+    optimizer=Keys(
+        "type",
+        "legacy_fusion",
+        params=Keys(
+            """lr betas eps weight_decay adam_w_mode torch_adam bias_correction amsgrad momentum
+            dampening nesterov max_coeff min_coeff max_grad_norm freeze_step cuda_aware
+            comm_backend_name coeff_beta factor_max factor_min factor_threshold var_freeze_step
+            var_update_scaler local_step_scaler local_step_clipper fp32_optimizer_states fused
+            muon_lr adam_lr"""
+        ),
+    ),
+    scheduler=Keys(
+        "type",
+        params=Keys(
+            """warmup_min_lr warmup_max_lr warmup_num_steps warmup_type total_num_steps
+            last_batch_iteration warmup_min_ratio cos_min_ratio lr_range_test_min_lr
+            lr_range_test_step_size lr_range_test_step_rate lr_range_test_staircase cycle_min_lr
+            cycle_max_lr decay_lr_rate cycle_first_step_size cycle_second_step_size
+            cycle_first_stair_count cycle_second_stair_count decay_step_size cycle_momentum
+            cycle_min_mom cycle_max_mom decay_mom_rate"""
+        ),
+    ),
+    **_INERT_SECTIONS,
+)
+
+
+def read(root: Node, dtype: str | None = None, **given: Any) -> Config:
+    """`dtype` and `given` (zero, offload, accumulation, clipping) stand in for `"auto"`.
+
+    They come from an Accelerate file or a DeepSpeedPlugin, and must agree with what is fixed here.
+    """
+    listed = KEYS.survey(root)
+    fixed = _without_auto(root)
+    zero = fixed["zero_optimization"]
+    if isinstance(zero.value, str):  # Once a flag, for stage 1.
+        zero = from_values({"stage": int(bool(zero.flag()))}, zero.file, line=zero.line)
+    device = zero["offload_optimizer"]["device"]
+    offload = "cpu" if zero["cpu_offload"].flag() else OFFLOAD.get(device.choice(OFFLOAD) or "")
+    accumulation, clipping = fixed["gradient_accumulation_steps"], fixed["gradient_clipping"]
+
+    stage = _agreed(zero["stage"], zero["stage"].integer(0, 3), given.get("zero"))
+    layout = Layout(
+        zero=stage or 0,
+        offload=_agreed(device, offload, given.get("offload")) or "none",
+        tp=fixed["tensor_parallel"]["autotp_size"].integer(0) or 1,
+        cp=fixed["sequence_parallel_size"].integer() or 1,
+    )
+    precision = _precision(root, fixed, dtype)
+    if precision is None or precision.dtype != "fp16":
+        listed += fixed["fp16"].present(*_SCALE.split())
+    loop = Loop(
+        gradient_accumulation_steps=_agreed(
+            accumulation, accumulation.integer(), given.get("accumulation")
+        ),
+        gradient_clipping=_agreed(clipping, clipping.number(), given.get("clipping")) or None,
+    )
+    return Config(
+        layout=layout,
+        precision=precision,
+        loop=loop,
+        without_effect=tuple(listed),
+        deepspeed=root.plain() or {},
+    )
+
+
+def _without_auto(node: Node) -> Node:
+    if isinstance(node.value, dict):
+        entries = {key: _without_auto(entry) for key, entry in node.value.items()}
+        return dataclasses.replace(node, value=entries)
+    return dataclasses.replace(node, value=None) if node.is_word("auto") else node
+
+
+def _agreed(node: Node, here: Any, elsewhere: Any) -> Any:
+    if here is not None and elsewhere is not None and here != elsewhere:
+        raise node.error(
+            f"{here} here, but Accelerate's settings say {elsewhere}. Make them agree, or write "
+            '"auto" here.'
+        )
+    return elsewhere if here is None else here
+
+
+def _precision(root: Node, fixed: Node, dtype: str | None) -> Precision | None:
+    """DeepSpeed's own two modes keep half weights; `amp` and `torch_autocast` do not."""
+    sections = ("fp16", "bf16", "bfloat16", "amp", "torch_autocast")
+    enabled = [key for key in sections if fixed[key]["enabled"].flag()]
+    if len(enabled) > 1:
+        raise fixed[enabled[1]].error(f"{enabled[0]} is enabled too. Enable one.")
+    weights = "half"
+    if enabled:
+        section, name = fixed[enabled[0]], enabled[0]
+        if name == "amp":
+            name, weights = apex_level(section["opt_level"])
+        elif name == "torch_autocast":
+            name, weights = (section["dtype"].text() or "fp16").removeprefix("torch."), "float32"
+        with section.blamed():
+            name = Precision.parse(name).dtype
+        dtype = _agreed(section, name, None if dtype == "fp32" else dtype)
+    elif dtype in ("fp16", "bf16") and fixed[dtype]["enabled"].given:
+        _agreed(fixed[dtype]["enabled"], "false", dtype)
+    elif dtype is None and any(root[key]["enabled"].given for key in sections):
+        undecided = any(root[key]["enabled"].is_word("auto") for key in sections)
+        dtype = None if undecided else "fp32"
+
+    if dtype != "fp16":
+        weights = weights if dtype == "bf16" else "float32"
+        return Precision(dtype, weights=weights) if dtype else None
+    scale = fixed["fp16"]
+    power = scale["initial_scale_power"].integer(0, 64)
+    values = {
+        "initial_scale": 2.0 ** (16 if power is None else power),
+        "growth_interval": scale["loss_scale_window"].integer() or 1000,
+        "hysteresis": scale["hysteresis"].integer() or 2,
+        "min_scale": scale["min_loss_scale"].number(),
+    }
+    static = scale["loss_scale"].number()
+    with scale.blamed():
+        return fp16_with_scale(weights, values, static)
+
+
+def apex_level(node: Node) -> tuple[str, str]:
+    """The dtype and the weights that one of Apex's optimisation levels stands for."""
+    level = node.choice(["O0", "O1", "O2", "O3"]) or "O1"
+    return "fp32" if level == "O0" else "fp16", "half" if level > "O1" else "float32"

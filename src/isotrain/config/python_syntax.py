@@ -1,0 +1,155 @@
+"""The values that a Python config assigns, worked out from its syntax. It is never run."""
+
+from __future__ import annotations
+
+import ast
+import operator
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from isotrain.config.document import Node
+from isotrain.config.syntax import MAX_DEPTH, MAX_VALUES, read_text
+from isotrain.errors import InputError
+
+_ARITHMETIC: dict[type, Callable[[Any, Any], Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.Pow: operator.pow,
+}
+
+
+class Assignments:
+    """A file's top-level names. Only those that are asked for need to have plain values."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._steps = 0
+        self._values: dict[str, list[tuple[int, ast.expr]]] = {}
+        self._changed: dict[str, int] = {}
+        self._imported: dict[str, int] = {}
+        self.used: set[str] = set()
+        for statement in self._parse().body:
+            self._note(statement)
+
+    @property
+    def lines(self) -> dict[str, int]:
+        """Each name, with a line that gives it a value."""
+        return self._changed | {name: values[0][0] for name, values in self._values.items()}
+
+    def node(self, name: str) -> Node:
+        """The value of a setting, which is assigned once or not at all."""
+        lines = [line for line, _ in self._values.get(name, [])]
+        if len(lines) > 1:
+            place = Node(None, self._path, lines[1], name)
+            raise place.error(f"already given on line {lines[0]}. Keep one.")
+        place = Node(None, self._path, self.lines.get(name, 1), name)
+        if name not in self.lines and name not in self._imported:
+            return place
+        return self._value(self._lookup(name, place, None), place, 0)
+
+    def _parse(self) -> ast.Module:
+        text = read_text(self._path)
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                return ast.parse(text)
+        except SyntaxError as error:
+            place = Node(None, self._path, error.lineno or 1)
+            raise place.error(f"not valid Python: {error.msg}.") from None
+        except (RecursionError, MemoryError):
+            raise InputError(f"{self._path} is nested too deeply for a config.") from None
+
+    def _note(self, statement: ast.stmt) -> None:
+        if isinstance(statement, ast.Assign | ast.AnnAssign) and statement.value:
+            targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
+            if len(names := [t.id for t in targets if isinstance(t, ast.Name)]) == len(targets):
+                for name in names:
+                    self._values.setdefault(name, []).append((statement.lineno, statement.value))
+                return
+        if isinstance(statement, ast.FunctionDef | ast.ClassDef):
+            return
+        for part in ast.walk(statement):
+            if isinstance(part, ast.alias):
+                self._imported.setdefault(part.asname or part.name, part.lineno)
+            changed = part.func if isinstance(part, ast.Call) else part
+            stores = isinstance(getattr(part, "ctx", None), ast.Store | ast.Del)
+            if stores or (changed is not part and isinstance(changed, ast.Attribute)):
+                while isinstance(changed, ast.Attribute | ast.Subscript):
+                    changed = changed.value
+                if isinstance(changed, ast.Name) and (stores or changed.id in self._values):
+                    self._changed.setdefault(changed.id, changed.lineno)
+
+    def _lookup(self, name: str, place: Node, before: int | None) -> ast.expr:
+        self.used.add(name)
+        imported = None if name in self._values else self._imported.get(name)
+        if line := self._changed.get(name, imported):
+            raise Node(None, self._path, line, name).error(
+                "this is set by code, and isotrain never runs a config. Assign the final value."
+            )
+        earlier = [v for line, v in self._values.get(name, []) if before is None or line < before]
+        if not earlier:
+            raise place.error(f"{name} has no value above this line. Write the value here.")
+        return earlier[-1]
+
+    def _value(self, source: ast.expr, place: Node, depth: int) -> Node:
+        self._steps += 1
+        if self._steps > MAX_VALUES or depth > MAX_DEPTH:
+            raise place.error(f"past a config's limits of {MAX_VALUES} values, {MAX_DEPTH} levels.")
+        value: str | list[Node] | dict[str, Node] | None
+        match source:
+            case ast.Constant(value=constant):
+                value = None if constant is None else str(constant)
+            case ast.Name(id=name):
+                return self._value(self._lookup(name, place, source.lineno), place, depth + 1)
+            case ast.Attribute(value=ast.Name(id="AMP_TYPE") | ast.Attribute(attr="AMP_TYPE")):
+                value = source.attr
+            case ast.List(elts=items) | ast.Tuple(elts=items):
+                value = [self._value(item, place, depth + 1) for item in items]
+            case ast.Call(func=ast.Name(id="dict"), args=[], keywords=keywords):
+                value = self._entries([(k.arg, k.value, k.lineno) for k in keywords], place, depth)
+            case ast.Dict(keys=keys, values=values):
+                pairs = [
+                    (key and self._value(key, place, depth + 1).text(), item, (key or item).lineno)
+                    for key, item in zip(keys, values, strict=True)
+                ]
+                value = self._entries(pairs, place, depth)
+            case ast.UnaryOp(op=ast.USub(), operand=right):
+                value = self._arithmetic(ast.Constant(0), ast.Sub, right, place, depth)
+            case ast.BinOp(left=left, op=op, right=right) if type(op) in _ARITHMETIC:
+                value = self._arithmetic(left, type(op), right, place, depth)
+            case _:
+                raise place.error(
+                    "this value needs code to run, and isotrain never runs a config. Write it with "
+                    "numbers, text, dict(...), arithmetic and names from the lines above."
+                )
+        return Node(value, self._path, place.line, place.name)
+
+    def _entries(
+        self, pairs: list[tuple[str | None, ast.expr, int]], place: Node, depth: int
+    ) -> dict[str, Node]:
+        entries: dict[str, Node] = {}
+        for key, source, line in pairs:
+            if key is None:  # **other
+                entries |= self._value(source, place, depth + 1).entries()
+                continue
+            inner = Node(None, self._path, line, f"{place.name}.{key}")
+            if key in entries:
+                raise inner.error(f"already given on line {entries[key].line}. Keep one.")
+            entries[key] = self._value(source, inner, depth + 1)
+        return entries
+
+    def _arithmetic(
+        self, left: ast.expr, op: type, right: ast.expr, place: Node, depth: int
+    ) -> str:
+        sides = [self._value(side, place, depth + 1).plain() for side in (left, right)]
+        try:
+            # In floats, no result can grow without bound.
+            result = float(_ARITHMETIC[op](*map(float, sides)))
+        except (ArithmeticError, TypeError, ValueError):
+            raise place.error("this arithmetic does not give a number.") from None
+        return str(result).removesuffix(".0")
