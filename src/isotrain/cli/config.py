@@ -96,7 +96,7 @@ def show(
         return
     print(config.path or "No config file: the defaults apply.", file=sys.stderr)
     config.announce(loop_is_applied=True)
-    print(native.as_text(config), end="")
+    typer.echo(native.as_text(config).encode(), nl=False)
 
 
 @app.command()
@@ -118,7 +118,7 @@ def translate(
     if built := config.built_by_deepspeed:
         print(f"Not carried over: {', '.join(built)}. Build in the script.", file=sys.stderr)
     if output is None:
-        print(native.as_text(config), end="")
+        typer.echo(native.as_text(config).encode(), nl=False)
     elif output.exists() and config.path and output.samefile(config.path):
         raise InputError(f"{output} is the file being translated. Choose another name.")
     else:

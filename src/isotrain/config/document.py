@@ -125,7 +125,8 @@ class Node:
         return int(number)
 
     def _expected(self, what: str) -> InputError:
-        found = {list: "a list", dict: "keys with values"}.get(type(self.value), repr(self.value))
+        kinds: dict[type, str] = {list: "a list", dict: "keys with values"}
+        found = kinds.get(type(self.value), repr(self.value))
         return self.error(f"expected {what}, not {found}.")
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import operator
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -113,11 +113,9 @@ class Assignments:
             case ast.Call(func=ast.Name(id="dict"), args=[], keywords=keywords):
                 value = self._entries([(k.arg, k.value, k.lineno) for k in keywords], place, depth)
             case ast.Dict(keys=keys, values=values):
-                pairs = [
-                    (key and self._value(key, place, depth + 1).text(), item, (key or item).lineno)
-                    for key, item in zip(keys, values, strict=True)
-                ]
-                value = self._entries(pairs, place, depth)
+                names = [self._value(k, place, depth + 1).text() if k else None for k in keys]
+                lines = [key.lineno if key else place.line for key in keys]
+                value = self._entries(zip(names, values, lines, strict=True), place, depth)
             case ast.UnaryOp(op=ast.USub(), operand=right):
                 value = self._arithmetic(ast.Constant(0), ast.Sub, right, place, depth)
             case ast.BinOp(left=left, op=op, right=right) if type(op) in _ARITHMETIC:
@@ -130,7 +128,7 @@ class Assignments:
         return Node(value, self._path, place.line, place.name)
 
     def _entries(
-        self, pairs: list[tuple[str | None, ast.expr, int]], place: Node, depth: int
+        self, pairs: Iterable[tuple[str | None, ast.expr, int]], place: Node, depth: int
     ) -> dict[str, Node]:
         entries: dict[str, Node] = {}
         for key, source, line in pairs:

@@ -21,18 +21,12 @@ class RankLogger(logging.LoggerAdapter[logging.Logger]):
         super().__init__(logger)
         self._warned: set[tuple[str, ...]] = set()
 
-    def log(
-        self,
-        level: int,
-        msg: object,
-        *args: object,
-        main_process_only: bool | None = None,
-        in_order: bool = False,
-        **kwargs: Any,
-    ) -> None:
+    def log(self, level: int, msg: object, *args: object, **kwargs: Any) -> None:
+        in_order = kwargs.pop("in_order", False)
+        main_process_only = kwargs.pop("main_process_only", not in_order)
         joined = dist.is_initialized()
         rank = dist.get_rank() if joined else environment.membership().rank
-        if main_process_only or (main_process_only is None and not in_order):
+        if main_process_only:
             turns = [rank == 0]
         else:
             msg = f"[rank {rank}] {msg}"
@@ -51,7 +45,7 @@ class RankLogger(logging.LoggerAdapter[logging.Logger]):
         """Like `warning`, the first time for each message."""
         if (key := tuple(map(str, (msg, *args)))) not in self._warned:
             self._warned.add(key)
-            self.warning(msg, *args, **({"stacklevel": 2} | kwargs))
+            self.warning(msg, *args, stacklevel=kwargs.pop("stacklevel", 1) + 1, **kwargs)
 
 
 def get_logger(name: str, log_level: str | int | None = None) -> RankLogger:
