@@ -1,0 +1,235 @@
+"""What a save will write, and which rank writes each piece."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import xxhash
+from torch import Tensor, nn
+
+from isotrain.checkpoint import adapters, pretrained
+from isotrain.checkpoint.parts import held_boxes, is_whole_here, tied_names
+from isotrain.checkpoint.run import Registered, Run
+from isotrain.errors import InputError, IsotrainError
+from isotrain.formats.base import TensorInfo
+from isotrain.formats.native import manifest as stored
+from isotrain.formats.native.manifest import Manifest, StoredTensor, numbered, of_rank
+from isotrain.formats.native.pieces import Part
+from isotrain.formats.native.values import encode
+from isotrain.formats.raw import as_bytes
+from isotrain.sharding.sharded import Sharded
+from isotrain.sharding.spread import Spread
+from isotrain.sharding.state import OptimizerState
+from isotrain.torch_internals import tree_map_only
+
+# Smaller replicated tensors come from the main process, as they do in get_state_dict.
+_SHARED_OUT_BYTES = 2**20
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What the ranks compare before they write."""
+
+    structure: str
+    objects: dict[str, str]
+
+
+@dataclass
+class Plan:
+    """This rank's part of a save. The main process's manifest also has all that is common."""
+
+    manifest: Manifest
+    parts: list[Part] = field(default_factory=list)
+
+    def detach(self) -> None:
+        """Copy the data to the host, so that training may go on."""
+        # One allocation goes back to the system when it is freed; many small ones may not.
+        sizes = [-(-box.nbytes // 16) * 16 for _, _, box in self.parts]
+        pinned = any(box.is_cuda for _, _, box in self.parts)
+        buffer = torch.empty(sum(sizes), dtype=torch.uint8, device="cpu", pin_memory=pinned)
+        copies = []
+        for (name, offset, box), room in zip(self.parts, buffer.split(sizes), strict=False):
+            copy = room[: box.nbytes].view(box.dtype).view(box.shape)
+            copies.append((name, offset, copy.copy_(box, non_blocking=True)))
+        if pinned:
+            torch.cuda.current_stream().synchronize()
+        self.parts = copies
+
+
+class Capture:
+    """The live state of a run under its stored names. It copies no tensor."""
+
+    def __init__(self, run: Run, step: int) -> None:
+        self._run = run
+        self._tensors: dict[str, Tensor] = {}
+        self._values: dict[str, Any] = {}
+        self._objects = run.objects()
+        weights = run.weights()
+        self._training = stored.Training(
+            step=step,
+            models=[self._model(numbered("model", i), w) for i, w in enumerate(weights)],
+            optimizers=[
+                self._optimizer(numbered("optimizer", i), optimizer)
+                for i, optimizer in enumerate(run.optimizers)
+            ],
+        )
+        for name, parameter in run.loose_parameters(weights):
+            self._keep(name, parameter)
+        self._configs = _config_files(run.models[0].module, weights[0]) if weights else {}
+        self._states = {name: entry.object.state_dict() for name, entry in self._objects.items()}
+        digests = {name: self._digest(name, state) for name, state in self._states.items()}
+        structure = [(name, str(TensorInfo.of(tensor))) for name, tensor in self._tensors.items()]
+        text = json.dumps([structure, list(self._values), list(digests)])
+        self.summary = Summary(xxhash.xxh3_64_hexdigest(text.encode()), digests)
+
+    def split_tensors(self) -> list[str]:
+        """The tensors of which this process holds only a part."""
+        return [name for name, tensor in self._tensors.items() if not is_whole_here(tensor)]
+
+    def plan(self, summaries: list[Summary], index: int) -> Plan:
+        """The plan of the rank `index` among those that gave `summaries`."""
+        for other, summary in enumerate(summaries):
+            if summary.structure != summaries[0].structure:
+                raise IsotrainError(
+                    f"Ranks 0 and {other} have different models, optimizer state or registered "
+                    "objects, so nothing was saved. Every rank must prepare and register the same."
+                )
+        mesh = self._run.mesh
+        plan = Plan(Manifest())
+        if index == 0:
+            plan.manifest = Manifest(
+                layout=str(mesh.layout),
+                mesh=mesh.sizes,
+                tensors={name: _describe(tensor) for name, tensor in self._tensors.items()},
+                values=self._values,
+                training=self._training,
+                side_files=self._configs,
+            )
+        plan.parts = self._share(index, len(summaries))
+        for name, entry in self._objects.items():
+            digests = [summary.objects[name] for summary in summaries]
+            self._plan_object(plan, name, entry, digests, index)
+        return plan
+
+    def _share(self, index: int, ranks: int) -> list[Part]:
+        """Sharded data is written by its owner, and replicated data is dealt out evenly."""
+        parts, loads = [], [0] * ranks
+        for name, tensor in self._tensors.items():
+            for offset, box in held_boxes(tensor):
+                if isinstance(tensor, Sharded):
+                    ours = ranks == 1 or tensor.spread.owned
+                else:
+                    writer = loads.index(min(loads)) if tensor.nbytes >= _SHARED_OUT_BYTES else 0
+                    loads[writer] += box.nbytes
+                    ours = writer == index
+                if ours:
+                    parts.append((name, offset, box))
+        return parts
+
+    def _plan_object(
+        self, plan: Plan, name: str, entry: Registered, digests: list[str], index: int
+    ) -> None:
+        """Each different state of an object is written by the first rank that has it."""
+        first = {digest: rank for rank, digest in reversed(list(enumerate(digests)))}
+        if index == 0 and (entry.per_rank or len(first) > 1):
+            plan.manifest.ranks[name] = [first[digest] for digest in digests]
+        if first[digests[index]] != index:
+            return
+        own, placement = of_rank(name, index), f"rank {index}" if len(first) > 1 else "replicated"
+
+        def keep(place: str, tensor: Tensor) -> str:
+            if isinstance(tensor, Sharded):
+                return place
+            key = own + place.removeprefix(name)
+            while key in plan.manifest.tensors:  # The keys 1 and "1" give the same place.
+                key += "'"
+            tensor = _dense(place, tensor)
+            plan.manifest.tensors[key] = _describe(tensor, placement)
+            plan.parts += [(key, offset, box) for offset, box in held_boxes(tensor)]
+            return key
+
+        plan.manifest.values[own] = encode(self._states[name], name, keep)
+
+    def _digest(self, name: str, state: Any) -> str:
+        digest = xxhash.xxh3_128()
+
+        def keep(place: str, tensor: Tensor) -> str:
+            if isinstance(tensor, Sharded):
+                return self._keep(place, tensor)
+            for _, box in held_boxes(_dense(place, tensor)):
+                digest.update(as_bytes(box.cpu().resolve_neg().contiguous()))
+            return str(TensorInfo.of(tensor))
+
+        digest.update(json.dumps(encode(state, name, keep)).encode())
+        return digest.hexdigest()
+
+    def _keep(self, name: str, tensor: Tensor) -> str:
+        if name in self._tensors:
+            raise InputError(f"Two different tensors would both be saved as {name!r}.")
+        self._tensors[name] = _dense(name, tensor)
+        return name
+
+    def _model(self, prefix: str, tensors: dict[str, Tensor]) -> dict[str, str]:
+        keys: dict[str, str] = {}
+        for names in tied_names(tensors):
+            keys |= dict.fromkeys(names, self._keep(f"{prefix}.{names[0]}", tensors[names[0]]))
+        return {name: keys[name] for name in tensors}
+
+    def _optimizer(self, prefix: str, live: OptimizerState) -> stored.Optimizer:
+        optimizer = stored.Optimizer(kind=type(live.optimizer).__name__)
+        for number, (group, parameters) in enumerate(
+            zip(live.optimizer.param_groups, live.parameters(), strict=True)
+        ):
+            settings = {
+                key: encode(_as_numbers(value), f"{prefix}.groups.{number}.{key}", self._keep)
+                for key, value in group.items()
+                if key != "params"
+            }
+            optimizer.groups.append(stored.Group(params=list(parameters), settings=settings))
+        for name, slots in sorted(live.state().items()):
+            optimizer.state[name] = {slot: f"{prefix}.state.{name}.{slot}" for slot in slots}
+            for slot, key in sorted(optimizer.state[name].items()):
+                if isinstance(slots[slot], Tensor):
+                    self._keep(key, slots[slot])
+                else:
+                    self._values[key] = encode(slots[slot], key, self._keep)
+        return optimizer
+
+
+def _as_numbers(setting: Any) -> Any:
+    """A learning rate that is kept in a tensor is stored as a number, as other formats have it."""
+    return tree_map_only(Tensor, lambda t: t.item() if t.ndim == 0 else t, setting)
+
+
+def _config_files(module: nn.Module, tensors: dict[str, Tensor]) -> dict[str, str]:
+    plain = not adapters.has_adapters(module)
+    return pretrained.config_files(module, tensors.values()) if plain else {}
+
+
+def _dense(name: str, tensor: Tensor) -> Tensor:
+    if isinstance(tensor, Sharded):
+        return tensor
+    if tensor.is_meta or tensor.is_quantized or tensor.is_nested or nn.parameter.is_lazy(tensor):
+        raise InputError(f"{name} is a meta, lazy, quantized or nested tensor: it cannot be saved.")
+    return tensor if tensor.layout == torch.strided else tensor.to_dense()
+
+
+def _describe(tensor: Tensor, placement: str = "replicated") -> StoredTensor:
+    if isinstance(tensor, Sharded):
+        placement = _placement(tensor.spread)
+    return StoredTensor.of(TensorInfo.of(tensor), placement)
+
+
+def _placement(spread: Spread) -> str:
+    regions = set(spread.regions) - {None}
+    axes = [axis for axis, cuts in enumerate(zip(*regions, strict=True)) if len(set(cuts)) > 1]
+    words = []
+    if None in spread.regions:
+        holders = len(spread.regions) - spread.regions.count(None)
+        words.append(f"on {holders} of {len(spread.regions)} model ranks")
+    if axes:
+        words.append(f"{len(regions)} parts along axis {' and '.join(map(str, axes))}")
+    if spread.shards.size > 1:
+        words.append(f"flat over {spread.shards.size} data ranks")
+    return ", ".join(words) or "replicated"

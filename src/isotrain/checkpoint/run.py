@@ -1,0 +1,97 @@
+"""Everything that a checkpoint covers, and the names that it goes under."""
+
+import random
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from isotrain.checkpoint.parts import weights_of
+from isotrain.formats.native.manifest import numbered
+from isotrain.runtime.mesh import Mesh
+from isotrain.sharding.state import ModelState, OptimizerState, Stateful
+
+GENERATORS = "generators"
+
+
+@dataclass(frozen=True)
+class Registered:
+    kind: str
+    object: Stateful
+    per_rank: bool = False
+
+
+@dataclass
+class Run:
+    mesh: Mesh
+    models: list[ModelState] = field(default_factory=list)
+    optimizers: list[OptimizerState] = field(default_factory=list)
+    registered: list[Registered] = field(default_factory=list)
+
+    def objects(self) -> dict[str, Registered]:
+        """In the order of loading: the generators last, since the others may draw from them."""
+        objects, counts = {}, Counter[str]()
+        for entry in self.registered:
+            objects[numbered(entry.kind, counts[entry.kind])] = entry
+            counts[entry.kind] += 1
+        for number, model in enumerate(self.models):
+            for path, module in model.module.named_modules():
+                if type(module).get_extra_state is not nn.Module.get_extra_state:
+                    name = f"extra_state.{numbered('model', number)}.{path}".removesuffix(".")
+                    objects[name] = Registered("extra_state", _ExtraState(module))
+        objects[GENERATORS] = Registered(GENERATORS, _Generators(self.mesh.device))
+        return objects
+
+    def weights(self) -> list[dict[str, Tensor]]:
+        return [weights_of(model) for model in self.models]
+
+    def loose_parameters(self, weights: list[dict[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        """Parameters that are in an optimizer and in no model, such as a learned temperature."""
+        seen = {id(tensor): tensor for tensors in weights for tensor in tensors.values()}
+        for number, optimizer in enumerate(self.optimizers):
+            for group in optimizer.parameters():
+                for name, parameter in group.items():
+                    if id(parameter) not in seen:
+                        seen[id(parameter)] = parameter
+                        yield f"{numbered('optimizer', number)}.parameters.{name}", parameter
+
+
+@dataclass(frozen=True)
+class _ExtraState:
+    module: nn.Module
+
+    def state_dict(self) -> Any:
+        return self.module.get_extra_state()
+
+    def load_state_dict(self, state: Any) -> None:
+        self.module.set_extra_state(state)
+
+
+@dataclass(frozen=True)
+class _Generators:
+    """The process's default random number generators."""
+
+    device: torch.device
+
+    def state_dict(self) -> dict[str, Any]:
+        version, words, gaussian = random.getstate()
+        state = {
+            "torch": torch.get_rng_state(),
+            "numpy": np.random.get_state(legacy=False),
+            "python": (version, np.array(words, dtype=np.uint32), gaussian),
+        }
+        if self.device.type == "cuda":
+            state["cuda"] = torch.cuda.get_rng_state(self.device)
+        return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        torch.set_rng_state(state["torch"])
+        np.random.set_state(state["numpy"])
+        version, words, gaussian = state["python"]
+        random.setstate((version, tuple(words.tolist()), gaussian))
+        if self.device.type == "cuda" and "cuda" in state:
+            torch.cuda.set_rng_state(state["cuda"], self.device)

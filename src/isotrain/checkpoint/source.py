@@ -1,0 +1,153 @@
+"""Finding the checkpoint that a load means, and making sure that it is whole."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from isotrain.checkpoint.agreement import listing, on_main, together
+from isotrain.checkpoint.parts import held_boxes
+from isotrain.errors import InputError
+from isotrain.formats import CheckpointError, open_checkpoint
+from isotrain.formats.native import folders
+from isotrain.formats.native.boxes import Offset, box_at
+from isotrain.formats.native.manifest import MANIFEST_FILE, Manifest, read_manifest
+from isotrain.formats.native.pieces import DataReader
+from isotrain.formats.native.values import decode, encode
+from isotrain.formats.native.writer import describe
+from isotrain.runtime.group import Group
+from isotrain.sharding.sharded import Sharded
+
+
+@dataclass(frozen=True)
+class Source:
+    """A whole checkpoint, of any format, in the terms of the native one."""
+
+    path: Path
+    manifest: Manifest
+    read_into: Callable[[str, Offset, Tensor], None]
+
+    @property
+    def converted(self) -> bool:
+        """Whether another program wrote it, so that it may lack things."""
+        return self.manifest.mesh is None
+
+    def fill(self, name: str, tensor: Tensor) -> None:
+        """Read the part of `name` that this rank holds in `tensor`."""
+        for offset, box in held_boxes(tensor):
+            self.read_into(name, offset, box)
+
+    def value(self, tree: Any, device: torch.device, sharded: dict[str, Sharded]) -> Any:
+        """A stored value with its tensors: spread like those in `sharded`, or else whole."""
+
+        def fetch(name: str, on_accelerator: bool) -> Tensor:
+            info, like = self.manifest.tensors[name].info, sharded.get(name)
+            tensor: Tensor
+            if like is not None and like.spread.shape == info.shape:
+                tensor = Sharded(torch.empty_like(like.local, dtype=info.dtype), like.spread)
+            else:
+                place = device if on_accelerator else "cpu"
+                tensor = torch.empty(info.shape, dtype=info.dtype, device=place)
+            self.fill(name, tensor)
+            return tensor
+
+        try:
+            return decode(tree, fetch)
+        except InputError:
+            raise
+        except (KeyError, TypeError, ValueError, RecursionError) as error:
+            raise CheckpointError(self.path, f"holds a bad value: {error!r}") from None
+
+
+def sharded_tensors(name: str, state: Any) -> dict[str, Sharded]:
+    """The sharded tensors in an object's state, by the names that a save would give them."""
+    found: dict[str, Sharded] = {}
+
+    def keep(place: str, tensor: Tensor) -> str:
+        if isinstance(tensor, Sharded):
+            found[place] = tensor
+        return place
+
+    encode(state, name, keep)
+    return found
+
+
+@dataclass(frozen=True)
+class Found:
+    source: Source | None
+    is_root: bool
+    damaged: dict[Path, CheckpointError]
+
+
+def find(path: Path, group: Group) -> Found:
+    """The checkpoint at `path`, or the newest whole one under it; no source if there never was."""
+    doing = f"Loading {path}"
+    kind, steps = on_main(group, doing, lambda: _survey(path))
+    if kind != "root":
+        opener = _open_native if kind == "native" else _open_foreign
+        return Found(_opened(group, doing, opener, path), False, {})
+    damaged: dict[Path, CheckpointError] = {}
+    for folder in steps:
+        try:
+            return Found(_opened(group, doing, _open_native, folder), True, damaged)
+        except CheckpointError as error:
+            damaged[folder] = error
+    if damaged:
+        raise CheckpointError(
+            path,
+            "has checkpoints, but none is whole."
+            + listing("damaged", map(str, damaged.values()))
+            + "\nRestore one from a copy, or move them away to start afresh.",
+        )
+    return Found(None, True, {})
+
+
+def _survey(path: Path) -> tuple[str, list[Path]]:
+    if folders.is_checkpoint(path):
+        return "native", []
+    if (steps := folders.steps_in(path)) or not path.exists():
+        return "root", steps
+    try:
+        if open_checkpoint(path).contents.training is not None:
+            return "foreign", []
+    except CheckpointError as error:
+        if error.file != path or path.is_file():
+            raise
+    if path.is_file():
+        raise InputError(f"{path} holds only weights. Use load_weights, not load_state.")
+    return ("native" if folders.step_of(path) is not None else "root"), []
+
+
+def _opened(
+    group: Group, doing: str, opener: Callable[[Path, Group], Source], path: Path
+) -> Source:
+    sources: list[Source] = []
+    together(group, doing, lambda: sources.append(opener(path, group)))
+    return sources[0]
+
+
+def _open_native(folder: Path, group: Group) -> Source:
+    manifest = read_manifest(folder)
+    if manifest.training is None:
+        raise InputError(
+            f"{folder / MANIFEST_FILE} describes only weights. Use load_weights, not load_state."
+        )
+    data = DataReader(folder, manifest)
+    for error in data.damage(group.index, group.size):
+        raise error
+    return Source(folder, manifest, functools.partial(data.read_into, verify=False))
+
+
+def _open_foreign(path: Path, group: Group) -> Source:
+    reader = open_checkpoint(path)
+    if group.index == 0 and (problems := reader.check()):
+        raise CheckpointError(path, "is damaged." + listing("problems", problems))
+
+    def read_into(name: str, offset: Offset, target: Tensor) -> None:
+        target.copy_(reader.read(name, box_at(offset, target.shape)))
+
+    return Source(path, describe(reader.contents), read_into)

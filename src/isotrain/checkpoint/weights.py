@@ -1,0 +1,118 @@
+"""A model's weights on their way in, from any supported format."""
+
+import os
+import warnings
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from isotrain.checkpoint import adapters, pretrained
+from isotrain.checkpoint.agreement import listing, together
+from isotrain.checkpoint.parts import fits, held_boxes, tied_names, weights_of
+from isotrain.errors import InputError, IsotrainWarning
+from isotrain.formats import Reader, TensorInfo, open_checkpoint
+from isotrain.formats.native.boxes import box_at
+from isotrain.runtime.mesh import Mesh
+from isotrain.sharding.state import ModelState
+
+
+def load_weights(
+    model: ModelState, mesh: Mesh, path: str | os.PathLike[str], strict: bool = True
+) -> list[str]:
+    """Fill the model from a file, a folder or a Hub name. Each rank reads what it holds.
+
+    Without `strict`, tensors that `path` lacks keep their values, and their names are returned.
+    """
+    mesh.rollcall.meet("load_weights")
+    group, doing = mesh.host_world, f"Loading weights from {os.fspath(path)}"
+    matches: list[_Match] = []
+
+    def match() -> None:
+        reader = open_checkpoint(path).weights()
+        matches.append(_Match(model.module, weights_of(model), reader, strict))
+
+    together(group, doing, match)
+    together(group, doing, matches[0].fill)
+    model.loaded()
+    if matches[0].unused and strict:
+        unused = listing("not loaded", matches[0].unused)
+        warnings.warn(
+            f"{os.fspath(path)} has tensors that the model has no place for.{unused}\n"
+            "If that is intended, pass strict=False.",
+            IsotrainWarning,
+            stacklevel=3,
+        )
+    return matches[0].missing
+
+
+class _Match:
+    """Which stored tensor each live one takes. Making one changes nothing."""
+
+    def __init__(
+        self, module: nn.Module, tensors: Mapping[str, Tensor], reader: Reader, strict: bool
+    ) -> None:
+        names, owner = {name: name for name in tensors}, module
+        if adapters.has_adapters(module) and not names.keys() <= reader.tensors.keys():
+            names = adapters.adapter_names(module, tensors)
+            if reader.tensors.keys().isdisjoint(names.values()):
+                names, owner = adapters.base_names(module, tensors), adapters.base_model(module)
+        converts = pretrained.is_pretrained(owner)
+        if converts and not set(names.values()) <= reader.tensors.keys():
+            reader = pretrained.as_in_model(owner, set(names.values()), reader)
+        self._reader = reader
+        self._pairs: list[tuple[Tensor, list[str]]] = []
+        self.missing: list[str] = []
+        for tied in tied_names({name: tensors[name] for name in names}):
+            if stored := [names[name] for name in tied if names[name] in reader.tensors]:
+                self._pairs.append((tensors[tied[0]], stored))
+            elif not (converts and pretrained.is_dispensable(owner, names[tied[0]], True)):
+                self.missing.append(tied[0])
+        known = {*names.values(), *dict(module.named_buffers())}
+        self.unused = [
+            name
+            for name in reader.tensors
+            if name not in known
+            and not (converts and pretrained.is_dispensable(owner, name, False))
+        ]
+        self._check_shapes(strict)
+        self._check_ties()
+
+    def fill(self) -> None:
+        for tensor, stored in self._pairs:
+            for offset, box in held_boxes(tensor):
+                box.copy_(self._reader.read(stored[0], box_at(offset, box.shape)))
+
+    def _check_shapes(self, strict: bool) -> None:
+        infos = self._reader.tensors
+        different = [
+            f"{name}: {infos[name]} stored, {TensorInfo.of(tensor)} in the model"
+            for tensor, stored in self._pairs
+            for name in stored
+            if not fits(infos[name], tensor)
+        ]
+        if different or (self.missing and (strict or not self._pairs)):
+            remedy = (
+                "Build the model from the same configuration."
+                if different or not self._pairs
+                else "To keep the model's own values for what is missing, pass strict=False."
+            )
+            raise InputError(
+                f"{self._reader.path} does not fit this model, so nothing was loaded."
+                + listing("different", different)
+                + listing("only in the model", self.missing)
+                + listing("only stored", self.unused)
+                + f"\n{remedy}"
+            )
+
+    def _check_ties(self) -> None:
+        for tensor, (first, *others) in self._pairs:
+            for other in others:
+                for offset, view in held_boxes(tensor):
+                    box = box_at(offset, view.shape)
+                    a, b = (self._reader.read(name, box).to(view.dtype) for name in (first, other))
+                    if not torch.allclose(a, b, rtol=0, atol=0, equal_nan=True):
+                        raise InputError(
+                            f"{self._reader.path} has different values for {first} and {other}, "
+                            "which this model ties. Build the model without that tie."
+                        )
