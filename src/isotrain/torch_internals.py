@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd.graph import Node, _engine_run_backward
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 T = TypeVar("T", bound=Tensor)
 
@@ -92,3 +93,71 @@ def without_modes() -> Iterator[None]:
 def foreach(name: str) -> Any:
     """The multi-tensor form of an operation, such as `mul_` or `norm`."""
     return getattr(torch, f"_foreach_{name}")
+
+
+def dcp_storage_info(file: str, offset: int, length: int) -> object:
+    """Where a chunk lies, as the class that DCP's reader unpickles."""
+    from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+    return _StorageInfo(file, offset, length)
+
+
+def running_node() -> Node | None:
+    """The autograd node whose backward this code runs in, if any."""
+    node: Node | None = torch._C._current_autograd_node()
+    return node
+
+
+def swap_contents(first: Tensor, second: Tensor) -> None:
+    """Exchange two tensors' class and data, so that every reference to one now sees the other."""
+    first.__class__, second.__class__ = second.__class__, first.__class__
+    first.__dict__, second.__dict__ = second.__dict__, first.__dict__
+    torch._C._swap_tensor_impl(first, second)  # type: ignore[attr-defined]
+
+
+def version(tensor: Tensor) -> int:
+    """A number that grows with each in-place change."""
+    return tensor._version
+
+
+def has_gradient_hooks(tensor: Tensor) -> tuple[bool, bool]:
+    """Whether hooks wait for the tensor's gradient, and whether for its accumulation."""
+    return bool(tensor._backward_hooks), bool(tensor._post_accumulate_grad_hooks)
+
+
+def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
+    """The live table of a module's own parameters, which accepts any tensor."""
+    return module._parameters
+
+
+def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
+    """The live table of a module's own buffers."""
+    return module._buffers
+
+
+def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
+    """The module that `torch.compile` wrapped, or the module itself."""
+    inner: torch.nn.Module = module._modules.get("_orig_mod") or module
+    return inner
+
+
+def set_compiler_callback(callback: Any) -> Any:
+    """Set what `torch.compile` does with new frames (None: nothing), and return the old value."""
+    return torch._C._dynamo.eval_frame.set_eval_frame(callback)
+
+
+def never_compile_alone(function: Any) -> None:
+    """Let `torch.compile` trace into a function, but not start from it or from what it calls."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+def fake_tensors() -> Any:
+    """A mode in which operations work out shapes and dtypes, and compute nothing."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+never_compile_alone(set_compiler_callback)

@@ -30,6 +30,10 @@ class CheckpointError(InputError):
         return f"{self.file}: {self.problem}"
 
 
+class NoCheckpoint(CheckpointError):
+    """The path holds no checkpoint at all, as opposed to a damaged one."""
+
+
 @dataclass(frozen=True)
 class TensorInfo:
     shape: tuple[int, ...]

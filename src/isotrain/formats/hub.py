@@ -21,27 +21,30 @@ def is_hub_name(text: str) -> bool:
 
 def download(name: str) -> Path:
     """Fetches one kind of weights, the config and the tokenizer, unless they are cached."""
+    for weights in _WEIGHTS:
+        folder = _fetch(name, [*weights, *side_files.PATTERNS])
+        if any(any(folder.glob(pattern)) for pattern in weights):
+            return folder
+    raise InputError(f"{name} on the Hub has no safetensors, PyTorch or MLC weights.")
+
+
+def download_side_files(name: str) -> Path:
+    return _fetch(name, list(side_files.PATTERNS))
+
+
+def _fetch(name: str, patterns: list[str]) -> Path:
     try:
         import huggingface_hub
     except ImportError:
         raise InputError(
-            f"{name} does not exist. If it is a Hub name, `pip install huggingface_hub`."
+            f"{name} does not exist. If it is a Hub name: pip install 'isotrain[hub]'."
         ) from None
     repo, _, revision = name.partition("@")
-    for weights in _WEIGHTS:
-        try:
-            found = huggingface_hub.snapshot_download(
-                repo,
-                revision=revision or None,
-                allow_patterns=[*weights, *side_files.PATTERNS],
-                ignore_patterns=["*/*"],
-            )
-        except Exception as error:  # Its HTTP client's errors share no narrower base.
-            reason = str(error).strip().partition("\n")[0]
-            raise InputError(
-                f"{name} is not a path, and the Hub did not give it: {reason}"
-            ) from None
-        folder = Path(str(found))
-        if any(any(folder.glob(pattern)) for pattern in weights):
-            return folder
-    raise InputError(f"{name} on the Hub has no safetensors, PyTorch or MLC weights.")
+    try:
+        folder = huggingface_hub.snapshot_download(
+            repo, revision=revision or None, allow_patterns=patterns, ignore_patterns=["*/*"]
+        )
+    except Exception as error:  # Its HTTP client's errors share no narrower base.
+        reason = str(error).strip().partition("\n")[0]
+        raise InputError(f"{name} does not exist here, nor did the Hub give it: {reason}") from None
+    return Path(str(folder))

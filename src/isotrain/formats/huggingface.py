@@ -1,14 +1,16 @@
 """Hugging Face model folders: safetensors, in one file or in shards with an index."""
 
 import json
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from isotrain.formats.base import Box, CheckpointError, Contents, Reader, TensorInfo, Writer
+from isotrain.formats.base import CheckpointError, Contents, TensorInfo, Writer
 from isotrain.formats.safetensors_file import SafetensorsFile, SafetensorsWriter
 from isotrain.formats.side_files import find_side_files, write_side_files
+from isotrain.formats.tree import Lazy, Tree, TreeReader
 from isotrain.formats.untrusted import inside, read_json
 
 SINGLE_FILE = "model.safetensors"
@@ -29,39 +31,40 @@ def find_weights(folder: Path) -> Path | None:
     return None
 
 
-class HuggingFaceReader(Reader):
-    """`path` is a weights file or an index of them."""
+def safetensors_in(path: Path) -> dict[str, Lazy]:
+    file = SafetensorsFile(path)
+    return {name: Lazy(info, partial(file.read, name)) for name, info in file.tensors.items()}
+
+
+def read_shards(index: Path, open_shard: Callable[[Path], dict[str, Lazy]]) -> dict[str, Lazy]:
+    """The tensors of the shards that `index` names."""
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict):
+        raise CheckpointError(index, "has no weight_map.")
+    shards: dict[Path, dict[str, Lazy]] = {}
+    tensors = {}
+    for name, relative in weight_map.items():
+        path = inside(index.parent, relative, index)
+        if path not in shards:
+            shards[path] = open_shard(path)
+        if name not in shards[path]:
+            raise CheckpointError(path, f"lacks {name!r}, which {index.name} places there.")
+        tensors[name] = shards[path][name]
+    for path, shard in shards.items():
+        if unlisted := shard.keys() - tensors.keys():
+            raise CheckpointError(index, f"omits {min(unlisted)!r}, which {path.name} holds.")
+    return tensors
+
+
+class HuggingFaceReader(TreeReader):
+    """`path` is a safetensors file or an index of them."""
 
     format = "hf"
 
     def __init__(self, path: Path) -> None:
-        self._files: dict[str, SafetensorsFile] = {}
-        if path.suffix == ".json":
-            self._open_shards(path)
-        else:
-            file = SafetensorsFile(path)
-            self._files = dict.fromkeys(file.tensors, file)
-        tensors = {name: file.tensors[name] for name, file in self._files.items()}
-        super().__init__(path, Contents(tensors, files=find_side_files(path.parent)))
-
-    def _open_shards(self, index: Path) -> None:
-        weight_map = read_json(index).get("weight_map")
-        if not isinstance(weight_map, dict):
-            raise CheckpointError(index, "has no weight_map.")
-        shards: dict[Path, SafetensorsFile] = {}
-        for name, relative in weight_map.items():
-            path = inside(index.parent, relative, index)
-            if path not in shards:
-                shards[path] = SafetensorsFile(path)
-            if name not in shards[path].tensors:
-                raise CheckpointError(path, f"lacks {name!r}, which {index.name} places there.")
-            self._files[name] = shards[path]
-
-    def _read(self, name: str, box: Box) -> torch.Tensor:
-        return self._files[name].read(name, box)
-
-    def details(self) -> dict[str, Any]:
-        return {"shards": len({file.path for file in self._files.values()})}
+        is_index = path.suffix == ".json"
+        tensors = read_shards(path, safetensors_in) if is_index else safetensors_in(path)
+        super().__init__(path, Tree(tensors, files=find_side_files(path.parent)))
 
 
 class HuggingFaceWriter(Writer):

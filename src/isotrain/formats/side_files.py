@@ -1,8 +1,12 @@
 """The config and tokenizer files that travel with a model's weights."""
 
+import json
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
+
+from isotrain.formats.untrusted import file_size, parse_json, read_json
 
 PATTERNS = (
     "config.json",
@@ -30,4 +34,15 @@ def write_side_files(folder: Path, files: Mapping[str, Path | bytes]) -> None:
         if isinstance(source, bytes):
             (folder / name).write_bytes(source)
         else:
+            file_size(source)  # Tokenizers are often left as git-lfs pointers.
             shutil.copyfile(source, folder / name)
+
+
+def side_json(files: Mapping[str, Path | bytes], name: str) -> dict[str, Any]:
+    """The object in one of the files, or an empty one if there is no such file."""
+    source = files.get(name, b"{}")
+    return parse_json(source, Path(name)) if isinstance(source, bytes) else read_json(source)
+
+
+def json_bytes(value: dict[str, Any]) -> bytes:
+    return (json.dumps(value, indent=2) + "\n").encode()

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import stat
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
@@ -9,11 +10,22 @@ from typing import Any, TypeVar
 import pydantic
 import torch
 
-from isotrain.formats.base import CheckpointError, TensorInfo
+from isotrain.formats.base import CheckpointError, TensorInfo, dtype_name
 
 MAX_INDEX_BYTES = 256 * 2**20
 MAX_TENSOR_BYTES = 2**40
 MAX_AXES = 32
+
+DTYPES = {
+    dtype_name(dtype): dtype
+    for dtype in (
+        *(torch.bool, torch.uint8, torch.uint16, torch.uint32, torch.uint64),
+        *(torch.int8, torch.int16, torch.int32, torch.int64),
+        *(torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu),
+        *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+        *(torch.complex64, torch.complex128),
+    )
+}
 
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -104,3 +116,9 @@ def claimed_tensor(name: str, shape: object, dtype: torch.dtype, file: Path) -> 
             file, f"claims the shape {list(shape)} for {name!r}; the limit is 1 TiB a tensor."
         )
     return TensorInfo(tuple(shape), dtype)
+
+
+def require_memory(name: str, info: TensorInfo, file: Path) -> None:
+    """For compressed data, where the size of a file says nothing of the size of its tensor."""
+    if info.nbytes > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+        raise CheckpointError(file, f"claims {info} for {name!r}: more than this machine's memory.")

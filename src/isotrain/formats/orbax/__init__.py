@@ -1,0 +1,1 @@
+"""Orbax checkpoints, read and written without JAX."""

@@ -1,0 +1,1 @@
+"""Rules that rename and rearrange tensors, and the sets of them that ship with isotrain."""

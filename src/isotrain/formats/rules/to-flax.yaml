@@ -1,0 +1,16 @@
+# torch's conventions to Flax's. An embedding is told from a linear layer by its module's name.
+- {match: "*.embed.weight", ndim: 2, to: "*.embed.embedding", optional: true}
+- {match: "*.embed_tokens.weight", ndim: 2, to: "*.embed_tokens.embedding", optional: true}
+- {match: "*.embedding.weight", ndim: 2, to: "*.embedding.embedding", optional: true}
+- {match: "*.{kind}_embedding.weight", ndim: 2, to: "*.{kind}_embedding.embedding", optional: true}
+- {match: "*.{kind}_embeddings.weight", ndim: 2, to: "*.{kind}_embeddings.embedding", optional: true}
+- {match: "*.wte.weight", ndim: 2, to: "*.wte.embedding", optional: true}
+- {match: "*.wpe.weight", ndim: 2, to: "*.wpe.embedding", optional: true}
+- {match: "*.weight", ndim: 1, to: "*.scale", optional: true}
+- {match: "*.weight", ndim: 2, to: "*.kernel", transpose: true, optional: true}
+- {match: "*.weight", ndim: 3, to: "*.kernel", transpose: [2, 1, 0], optional: true}
+- {match: "*.weight", ndim: 4, to: "*.kernel", transpose: [2, 3, 1, 0], optional: true}
+- {match: "*.weight", ndim: 5, to: "*.kernel", transpose: [2, 3, 4, 1, 0], optional: true}
+- {match: "*.running_mean", to: "*.mean", optional: true}
+- {match: "*.running_var", to: "*.var", optional: true}
+- {match: "*.num_batches_tracked", drop: true, optional: true}
