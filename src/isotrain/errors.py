@@ -13,6 +13,10 @@ class InputError(IsotrainError, ValueError):
     """A setting, an argument or a file is not valid."""
 
 
+class PeerError(IsotrainError):
+    """This rank cannot go on because another has died, frozen or left."""
+
+
 class IsotrainWarning(UserWarning):
     """The run may differ from one process. The message gives the cause and the remedy."""
 

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from array import array
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from isotrain.runtime.shm.backend import SharedMemoryGroup
+from isotrain.runtime.watchdog import Watchdog
 
 # torch 2.13 renamed these two.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -31,6 +35,18 @@ class _Finished:
 FINISHED = _Finished()
 
 
+@dataclass
+class _Watched:
+    group: Group
+    work: Pending | None
+
+    def wait(self) -> None:
+        # gloo hangs if a send or a receive is waited for twice.
+        if self.work is not None:
+            self.group.call(self.work.wait)
+        self.work = None
+
+
 @dataclass(eq=False)
 class Group:
     """Some ranks, of which this one is `ranks[index]`. Peers are named by their index.
@@ -43,6 +59,7 @@ class Group:
     index: int
     process_group: dist.ProcessGroup | None
     traffic: Counter[str]
+    watchdog: Watchdog | None = None
 
     @property
     def size(self) -> int:
@@ -54,7 +71,7 @@ class Group:
             return FINISHED
         self._count(2 * tensor.nbytes * (self.size - 1) // self.size, tensor)
         op = _OPERATIONS[operation]
-        return dist.all_reduce(tensor, op, self.process_group, async_op=not wait) or FINISHED
+        return self._start(dist.all_reduce, tensor, op, self.process_group, not wait)
 
     def all_gather(self, whole: Tensor, part: Tensor, wait: bool = True) -> Pending:
         """Fill `whole` with every rank's `part`, which may be this rank's slice of it."""
@@ -63,18 +80,17 @@ class Group:
                 whole.view(-1).copy_(part.view(-1))
             return FINISHED
         self._count(part.nbytes * (self.size - 1), whole, part)
-        work = _all_gather(whole.view(-1), part.view(-1), self.process_group, async_op=not wait)
-        return work or FINISHED
+        return self._start(_all_gather, whole.view(-1), part.view(-1), self.process_group, not wait)
 
     def reduce_scatter(self, part: Tensor, whole: Tensor, wait: bool = True) -> Pending:
         """Fill `part` with this rank's slice of the sum of `whole`."""
         if self.size == 1:
             return self.all_gather(part, whole)
         self._count(part.nbytes * (self.size - 1), whole, part)
-        work = _reduce_scatter(
-            part.view(-1), whole.view(-1), group=self.process_group, async_op=not wait
+        tensors = (part.view(-1), whole.view(-1))
+        return self._start(
+            _reduce_scatter, *tensors, dist.ReduceOp.SUM, self.process_group, not wait
         )
-        return work or FINISHED
 
     def all_to_all(
         self, sent: Tensor, sent_rows: Sequence[int], received_rows: Sequence[int]
@@ -84,29 +100,39 @@ class Group:
             return sent.clone()
         received = sent.new_empty((sum(received_rows), *sent.shape[1:]))
         self._count(sent.nbytes - sent[: sent_rows[self.index]].nbytes, sent)
-        dist.all_to_all_single(
-            received, sent, list(received_rows), list(sent_rows), self.process_group
-        )
+        rows = (list(received_rows), list(sent_rows))
+        self.call(dist.all_to_all_single, received, sent, *rows, self.process_group)
         return received
 
     def broadcast(self, tensor: Tensor, source: int = 0) -> None:
         """Give every rank the `tensor` of rank `source`."""
         if self.size > 1:
             self._count(tensor.nbytes * (self.size - 1) * (self.index == source), tensor)
-            dist.broadcast(tensor, self.ranks[source], self.process_group)
+            self.call(dist.broadcast, tensor, self.ranks[source], self.process_group)
 
     def send(self, tensor: Tensor, peer: int) -> Pending:
         """Start to send. Keep `tensor` unchanged until the result has been waited for."""
         self._count(tensor.nbytes, tensor)
-        return dist.isend(tensor, self.ranks[peer], self.process_group) or FINISHED
+        return self._start(dist.isend, tensor, self.ranks[peer], self.process_group)
 
     def receive(self, tensor: Tensor, peer: int) -> Pending:
         """Start to receive the next tensor that `peer` sends."""
         self._count(0, tensor)
-        return dist.irecv(tensor, self.ranks[peer], self.process_group) or FINISHED
+        return self._start(dist.irecv, tensor, self.ranks[peer], self.process_group)
+
+    def barrier(self) -> None:
+        """Wait until every rank is here."""
+        if self.size > 1:
+            self.call(dist.barrier, self.process_group)
 
     def gather_numbers(self, numbers: Sequence[int]) -> list[list[int]]:
         """Every rank's equally long list of integers. For host groups."""
+        if isinstance(self.process_group, SharedMemoryGroup):
+            # Making tensors would take longer than the exchange.
+            message = array("q", numbers).tobytes()
+            if messages := self.call(self.process_group.exchange, message):
+                self._count(len(message) * (self.size - 1))
+                return [array("q", message).tolist() for message in messages]
         table = torch.empty(self.size, len(numbers), dtype=torch.int64, device="cpu")
         self.all_gather(table, torch.tensor(numbers, dtype=torch.int64, device="cpu"))
         return table.tolist()
@@ -115,8 +141,18 @@ class Group:
         """Every rank's picklable `value`, in rank order."""
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value, self.process_group)
+            self.call(dist.all_gather_object, values, value, self.process_group)
         return values
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Call something that waits for this group's ranks, under the watchdog's eye."""
+        if self.watchdog is None:
+            return function(*arguments)
+        return self.watchdog.watch(self.ranks, function, *arguments)
+
+    def _start(self, collective: Callable[..., Pending | None], *arguments: Any) -> Pending:
+        work = self.call(collective, *arguments)
+        return FINISHED if work is None else _Watched(self, work)
 
     def _count(self, sent: int, *tensors: Tensor) -> None:
         # gloo would silently reduce the gaps in a strided view.

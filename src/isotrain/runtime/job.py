@@ -2,32 +2,71 @@
 
 from __future__ import annotations
 
-import functools
+import atexit
+import math
+import multiprocessing.util
+import os
+import sys
+import warnings
+from collections import Counter
 from collections.abc import Sequence
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
 from isotrain import environment
+from isotrain.environment import Membership
+from isotrain.errors import InputError, IsotrainWarning, suggest
+from isotrain.runtime import host, links, meeting, transport
+from isotrain.runtime.group import Group
+from isotrain.runtime.watchdog import Peer, Watchdog
 
 Partition = tuple[tuple[int, ...], ...]
+
+_DEVICES = ("auto", "cpu", "cuda")
+# Ranks start at different times, however short a wait the user allows once they run.
+_TIME_TO_START = 120.0
 
 
 class Job:
     """This process's place among the ranks. Engines made one after another share it."""
 
-    def __init__(self) -> None:
+    def __init__(self, timeout: float, device_type: str) -> None:
         member = environment.membership()
-        self.local_rank = member.local_rank
-        self.device = torch.device("cpu")
-        if torch.cuda.is_available():
-            self.device = torch.device("cuda", member.local_rank)
+        self.timeout = timeout
+        self.device = torch.device(device_type)
+        self.watchdog: Watchdog | None = None
+        self._groups: dict[tuple[Partition, str, bool, float], dist.ProcessGroup] = {}
+        self._pid = os.getpid()
+        self._owns_world = member.size > 1 and not dist.is_initialized()
+        if self._owns_world:
+            self._make_world(member)
+        self._world = dist.group.WORLD
+        self.rank = dist.get_rank() if self._world else 0
+        self.size = dist.get_world_size() if self._world else 1
+        # A fake group simulates ranks that are not there.
+        self._is_real = self.size > 1 and dist.get_backend() != "fake"
+        self.local_rank, self.local_size = member.local_rank, member.local_size
+        if self._is_real:
+            self._meet_peers(member)
+        if device_type == "cuda":
+            self.device = torch.device("cuda", self._gpu_index(member))
             torch.cuda.set_device(self.device)
-        if member.size > 1 and not dist.is_initialized():
-            dist.init_process_group("nccl" if self.device.type == "cuda" else "gloo")
-        self.rank = dist.get_rank() if dist.is_initialized() else 0
-        self.size = dist.get_world_size() if dist.is_initialized() else 1
-        self._groups: dict[tuple[Partition, str, bool], dist.ProcessGroup] = {}
+        elif self._is_real and not environment.variable("OMP_NUM_THREADS"):
+            # mpirun and srun leave every rank to think that it has the whole machine.
+            share = max((os.cpu_count() or 1) // self.local_size, 1)
+            torch.set_num_threads(min(torch.get_num_threads(), host.cores(), share))
+
+    @property
+    def transport(self) -> str:
+        """What carries tensors between all the ranks: nccl, shm, gloo, or none for one rank."""
+        if not self._is_real:
+            return "none"
+        if self.device.type == "cuda":
+            return "nccl"
+        assert self._everyone.process_group is not None
+        return transport.transport_of(self._everyone.process_group)
 
     def process_group(
         self, partition: Sequence[Sequence[int]], purpose: str, host: bool
@@ -37,14 +76,138 @@ class Job:
         Groups with different purposes order their messages independently. A host group carries
         CPU tensors, so that using it never waits for an accelerator.
         """
-        key = (tuple(map(tuple, partition)), purpose, host)
+        key = (tuple(map(tuple, partition)), purpose, host, self.timeout)
         if key not in self._groups:
-            backend = "nccl" if self.device.type == "cuda" and not host else "gloo"
-            self._groups[key], _ = dist.new_subgroups_by_enumeration(key[0], backend=backend)
+            # The watchdog cannot see a wait in the store, and rank 0, which may be serving the
+            # store, must not exit while others need it.
+            self._barrier()
+            self._groups[key] = self._new_group(key[0], host, self.timeout)
+            self._barrier()
         return self._groups[key]
 
+    def set_timeout(self, timeout: float) -> None:
+        """Groups made from now on wait this long for a live rank. Every rank calls it."""
+        if timeout != self.timeout and self.watchdog is not None:
+            self.watchdog.timeout = timeout
+            self._barrier()
+            self._everyone = self._new_control_group(timeout)
+        self.timeout = timeout
 
-@functools.cache
-def join() -> Job:
-    """Join the job that started this process; with no launcher, a job of one."""
-    return Job()
+    def is_current(self, device_type: str) -> bool:
+        """False once torch's default group has been destroyed or replaced."""
+        same_place = self._pid == os.getpid() and self.device.type == device_type
+        return same_place and self._world is dist.group.WORLD
+
+    def _make_world(self, member: Membership) -> None:
+        backend = "nccl" if self.device.type == "cuda" else transport.cpu_backend()
+        patience = max(self.timeout, _TIME_TO_START)
+        dist.init_process_group(
+            backend,
+            store=meeting.meet(member, patience),
+            rank=member.rank,
+            world_size=member.size,
+            timeout=timedelta(seconds=patience),
+        )
+
+    def _meet_peers(self, member: Membership) -> None:
+        self._everyone = self._new_control_group(self.timeout)
+        gather = self._everyone.gather_objects
+        peers = [Peer(*facts) for facts in gather((host.identity(), os.getpid()))]
+        mates = [rank for rank, peer in enumerate(peers) if peer.host == host.identity()]
+        if not member.knows_host or (member.rank, member.size) != (self.rank, self.size):
+            self.local_rank, self.local_size = mates.index(self.rank), len(mates)
+        own, unreached = links.connect(
+            self.rank, len(mates) < self.size, gather, host.frozen_after()
+        )
+        if unreached and self.rank == 0:
+            warnings.warn(
+                f"Ranks {unreached} cannot connect to rank 0, so a hang of theirs will show only "
+                "as a timeout. Set MASTER_ADDR to an address of rank 0's host that they can reach.",
+                IsotrainWarning,
+                stacklevel=2,
+            )
+        self._everyone.watchdog = self.watchdog = Watchdog(self.rank, peers, own, self.timeout)
+        atexit.register(self._exit)
+        # A forked multiprocessing worker exits without atexit.
+        if multiprocessing.parent_process() is not None:
+            multiprocessing.util.Finalize(None, self.watchdog.leave, exitpriority=-100)
+
+    def _new_control_group(self, timeout: float) -> Group:
+        ranks = tuple(range(self.size))
+        handle = self._new_group((ranks,), True, max(timeout, _TIME_TO_START))
+        return Group("control", ranks, self.rank, handle, Counter(), self.watchdog)
+
+    def _new_group(self, partition: Partition, host: bool, timeout: float) -> dist.ProcessGroup:
+        assert self._world is not None
+        backend: str | None
+        if not self._is_real:
+            backend = None
+        elif self.device.type == "cuda" and not host:
+            backend = "nccl"
+        elif self._world.bound_device_id is not None:
+            # torch would then ask the new group for a GPU backend, which shared memory lacks.
+            backend = "gloo"
+        else:
+            backend = transport.cpu_backend()
+        group: dist.ProcessGroup
+        group, _ = dist.new_subgroups_by_enumeration(partition, timedelta(seconds=timeout), backend)
+        return group
+
+    def _barrier(self) -> None:
+        if self._is_real:
+            self._everyone.barrier()
+
+    def _gpu_index(self, member: Membership) -> int:
+        count = torch.cuda.device_count()
+        if self.size == 1 and member.launcher is None:
+            return torch.cuda.current_device()
+        if self.local_rank < count:
+            return self.local_rank
+        # A scheduler may show each task its own GPU and no other.
+        if count == 1 and member.launcher != "torch":
+            return 0
+        raise InputError(
+            f"This host has {self.local_size} ranks but {count} GPUs. Launch with -n {count}, or "
+            "run on the CPU with --cpu or ISOTRAIN_DEVICE=cpu."
+        )
+
+    def _exit(self) -> None:
+        if self.watchdog is None or self._pid != os.getpid():
+            return
+        failure = getattr(sys, "last_value", None)
+        self.watchdog.leave(failure)
+        if self._owns_world and self._world is dist.group.WORLD and failure is None:
+            dist.destroy_process_group()
+
+
+# torch.distributed has one default group in a process, so there is one job.
+_joined: list[Job] = []
+
+
+def join(timeout: float | None = None, cpu: bool = False) -> Job:
+    """Join the job that started this process; with no launcher, a job of one.
+
+    A rank waits up to `timeout` seconds for one that is alive but slow. `cpu` passes over GPUs.
+    """
+    if isinstance(timeout, timedelta):
+        timeout = timeout.total_seconds()
+    if timeout is not None and not (isinstance(timeout, int | float) and 0 < timeout < math.inf):
+        raise InputError(f"timeout={timeout!r} is not valid: give a positive number of seconds.")
+    device_type = _device_type(cpu)
+    transport.requested()
+    if _joined and _joined[0].is_current(device_type):
+        _joined[0].set_timeout(timeout or _joined[0].timeout)
+    else:
+        _joined[:] = [Job(timeout or environment.seconds("timeout", 1800), device_type)]
+    return _joined[0]
+
+
+def _device_type(cpu: bool) -> str:
+    wanted = "cpu" if cpu else (environment.setting("device") or "auto").strip().lower()
+    if wanted not in _DEVICES:
+        raise InputError(f"ISOTRAIN_DEVICE={wanted} is not valid. {suggest(wanted, _DEVICES)}")
+    if wanted != "cpu" and torch.cuda.is_available():
+        return "cuda"
+    if wanted == "cuda":
+        raise InputError("The job was asked to run on GPUs, but torch finds none.")
+    return "cpu"

@@ -67,5 +67,6 @@ class Mesh:
             partition = grid.transpose(outer + inner).reshape(-1, width).tolist()
             ranks = tuple(next(row for row in partition if self.job.rank in row))
             handle = self.job.process_group(partition, purpose, host) if width > 1 else None
-            self._groups[key] = Group(name, ranks, ranks.index(self.job.rank), handle, self.traffic)
+            index = ranks.index(self.job.rank)
+            self._groups[key] = Group(name, ranks, index, handle, self.traffic, self.job.watchdog)
         return self._groups[key]

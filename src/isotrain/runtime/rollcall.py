@@ -2,34 +2,18 @@
 
 from __future__ import annotations
 
-import sys
 import zlib
 from collections.abc import Callable, Sequence
-from pathlib import Path
-from types import FrameType
-
-import torch
 
 from isotrain.errors import IsotrainError
 from isotrain.runtime.group import Group
+from isotrain.runtime.lines import user_line
 
 # Called with whether this rank asked for the service, and whether all did.
 Service = Callable[[bool, bool], None]
 
 _MEETING = -1
 _PAYLOAD = 6
-_LIBRARIES = (str(Path(__file__).parents[1]) + "/", str(Path(torch.__file__).parent) + "/")
-
-
-def user_line() -> str:
-    """The innermost line of the caller's own code that led here."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        file = frame.f_code.co_filename
-        if not file.startswith(_LIBRARIES) and not file.endswith("contextlib.py"):
-            return f"{file}:{frame.f_lineno}"
-        frame = frame.f_back
-    return "an unknown line"
 
 
 class RollCall:
@@ -61,6 +45,10 @@ class RollCall:
 
     def meet_data(self, call: str, payload: Sequence[int] = ()) -> list[list[int]]:
         """Like `meet`, among the ranks that hold the same part of the model."""
+        if (watchdog := self._data.watchdog) is not None:
+            # For the roll call at exit, which the watchdog takes.
+            watchdog.calls += 1
+            watchdog.latest_call = f"{call} at {user_line()}"
         if self._data.size == 1:
             return [list(payload)]
         message = [_MEETING, zlib.crc32(call.encode()), *payload] + [0] * (_PAYLOAD - len(payload))

@@ -1,0 +1,23 @@
+"""Where the user's own code stands."""
+
+import sys
+import sysconfig
+from pathlib import Path
+from types import FrameType
+
+import torch
+
+_LIBRARIES = tuple(f"{Path(file).parent}/" for file in (Path(__file__).parent, torch.__file__))
+_STANDARD = sysconfig.get_path("stdlib") + "/"
+
+
+def user_line(frame: FrameType | None = None) -> str:
+    """The innermost line of the user's code that led to `frame`, by default the caller's."""
+    frame = frame or sys._getframe(1)
+    while frame is not None:
+        file = frame.f_code.co_filename
+        standard = file.startswith((_STANDARD, "<frozen")) and "site-packages" not in file
+        if not standard and not file.startswith(_LIBRARIES):
+            return f"{file}:{frame.f_lineno}"
+        frame = frame.f_back
+    return "an unknown line"

@@ -1,0 +1,248 @@
+"""A thread in each rank that tells a dead, frozen or departed rank from a slow one.
+
+Ranks report to rank 0, which passes the news on. A silent rank may only be holding the GIL, so
+the verdicts rest on what the kernel says wherever it can: a closed link, or a stopped process.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import selectors
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from isotrain import environment
+from isotrain.errors import IsotrainError, PeerError
+from isotrain.runtime import host
+from isotrain.runtime.lines import user_line
+from isotrain.runtime.links import Link
+
+T = TypeVar("T")
+
+# Time for the main thread to raise an error of its own, before the process is ended for it.
+_LAST_WORDS = 3.0
+_LISTED = 8
+
+
+@dataclass
+class Peer:
+    """What is known of a rank."""
+
+    host: str
+    pid: int
+    line: str = "an unknown line"
+    waited: float = 0.0
+    heard_at: float = 0.0
+    farewell: str | None = None
+
+
+class Watchdog:
+    """Watches over the waits that go through `watch`, and over the other ranks."""
+
+    def __init__(
+        self, rank: int, peers: Sequence[Peer], links: dict[int, Link], timeout: float
+    ) -> None:
+        self.timeout = timeout
+        self.calls = 0
+        self.latest_call = ""
+        self._rank, self._peers, self._links = rank, peers, links
+        self._slow_after = environment.seconds("slow_after", 60)
+        self._frozen_after = host.frozen_after()
+        self._tick = min(max(0.25, len(peers) / 128), 2.0)
+        # `isotrain launch` sees exit codes and stopped processes, and ends the job itself.
+        self._supervised = environment.setting("supervised") is not None
+        mates = [n for n, peer in enumerate(peers) if peer.host == peers[rank].host]
+        neighbours = {mates[0], mates[(mates.index(rank) + 1) % len(mates)]} - {rank}
+        self._seen_running = dict.fromkeys(neighbours, 0.0)
+        self._waits: dict[int, float] = {}
+        # Stands still while this thread cannot run, when the others' silence proves nothing.
+        self._clock = 0.0
+        self._slow: str | None = None
+        self._slow_reported = False
+        self._verdict: str | None = None
+        self._end_at = 0.0
+        self._pid = os.getpid()
+        self._stop, self._stopper = socket.socketpair()
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(self._stop, selectors.EVENT_READ)
+        for peer, link in links.items():
+            self._selector.register(link.socket, selectors.EVENT_READ, peer)
+        # A loader's worker would keep the links open after this process had died.
+        os.register_at_fork(after_in_child=self._close_links)
+        self._thread = threading.Thread(target=self._run, name="isotrain-watchdog", daemon=True)
+        self._thread.start()
+
+    def watch(self, ranks: Sequence[int], wait: Callable[..., T], *arguments: Any) -> T:
+        """Call something that waits for `ranks`. If it fails because of them, say who and why."""
+        thread = threading.get_ident()
+        self._waits[thread] = start = time.monotonic()
+        try:
+            return wait(*arguments)
+        except IsotrainError:
+            raise
+        except RuntimeError as error:
+            if (explained := self._explain(error, ranks, start)) is None:
+                raise
+            raise explained from None
+        finally:
+            self._waits.pop(thread, None)
+
+    def leave(self, failure: BaseException | None = None) -> None:
+        """Answer the last roll call: a rank that still needs this one will learn why it is gone."""
+        if os.getpid() != self._pid or not self._thread.is_alive():
+            return
+        self._stopper.send(b".")
+        self._thread.join()
+        if failure is not None:
+            self._condemn(f"rank {self._rank} failed with {failure!r}.", self._frozen_after)
+        else:
+            last = f", the last being {self.latest_call}" if self.calls else ""
+            self._tell(left=self._rank, farewell=f"exited after {self.calls} calls{last}")
+        for link in self._links.values():
+            # Closing with unread data would reset the link, and could lose the farewell.
+            while link.receive():
+                pass
+        self._close_links()
+
+    def _explain(self, error: Exception, ranks: Sequence[int], start: float) -> Exception | None:
+        now = time.monotonic()
+        if "timed out" in str(error).lower() and self._verdict is None:
+            return IsotrainError(
+                f"rank {self._rank} timed out after {now - start:.0f} s. {self._slow or error}\n"
+                "To wait longer, pass Engine(timeout=SECONDS) or set ISOTRAIN_TIMEOUT."
+            )
+        # The news may be a moment behind the error.
+        while time.monotonic() < now + _LAST_WORDS / 2 and self._thread.is_alive():
+            if self._verdict is not None:
+                return PeerError(self._verdict)
+            if gone := [rank for rank in ranks if self._peers[rank].farewell]:
+                calls = {rank: self._peers[rank].farewell for rank in gone}
+                calls[self._rank] = f"{self.latest_call or 'a collective'}, its call {self.calls}"
+                if not self.latest_call.endswith(line := user_line()):
+                    calls[self._rank] = f"a collective at {line}"
+                return PeerError(
+                    f"The ranks made different calls:{_listing(sorted(calls.items()))}\n"
+                    "Every rank must run the same number of steps, and make every Engine call."
+                )
+            time.sleep(0.02)
+        return None
+
+    def _run(self) -> None:
+        before, next_tick = time.monotonic(), 0.0
+        while True:
+            events = self._selector.select(max(next_tick - self._clock, 0))
+            now = time.monotonic()
+            self._clock, before = self._clock + min(now - before, 2 * self._tick), now
+            for key, _ in events:
+                if key.data is None:
+                    return
+                self._receive(key.data)
+            if self._clock >= next_tick:
+                next_tick = self._clock + self._tick
+                self._report()
+                if not self._supervised:
+                    self._look_for_frozen()
+                    self._end_if_due()
+
+    def _receive(self, sender: int) -> None:
+        peer, messages = self._peers[sender], self._links[sender].receive()
+        silence, peer.heard_at = self._clock - peer.heard_at, self._clock
+        if messages is None:
+            self._selector.unregister(self._links[sender].socket)
+            self._links.pop(sender).socket.close()
+            if peer.farewell is None:
+                # A host that stopped answering has already had its time.
+                delay = max(self._frozen_after - silence, _LAST_WORDS)
+                self._condemn(f"rank {sender} died, or its host was lost.", delay)
+        for message in messages or ():
+            if "verdict" in message:
+                self._condemn(message["verdict"], message["delay"])
+            elif "left" in message:
+                self._peers[message["left"]].farewell = message["farewell"]
+                if self._rank == 0:
+                    self._tell(**message)
+            elif "slow" in message:
+                self._slow = message["slow"]
+            else:
+                peer.line, peer.waited = message["line"], message["waited"]
+
+    def _report(self) -> None:
+        own, now = self._peers[self._rank], time.monotonic()
+        own.waited = now - min([*self._waits.copy().values(), now])
+        own.line = user_line(sys._current_frames().get(threading.main_thread().ident or 0))
+        if self._rank > 0:
+            self._tell(line=own.line, waited=own.waited)
+            return
+        present = [(rank, peer) for rank, peer in enumerate(self._peers) if not peer.farewell]
+        longest = max(peer.waited for _, peer in present)
+        self._slow = None
+        if longest > min(self._slow_after, self.timeout) / 2:
+            slow = [(n, f"at work at {p.line}") for n, p in present if p.waited < longest / 4]
+            waiting = [(n, f"waiting at {p.line}") for n, p in present if p.waited >= longest / 4]
+            culprit = f"rank {slow[0][0]} is slow" if slow else "all ranks are waiting"
+            self._slow = f"{culprit}:{_listing(slow)}{_listing(waiting)}"
+        is_long = longest > self._slow_after
+        if is_long and not self._slow_reported and self._verdict is None:
+            _say(f"after {longest:.0f} s of a possible {self.timeout:g}, {self._slow}")
+        self._slow_reported = is_long
+        self._tell(slow=self._slow)
+
+    def _look_for_frozen(self) -> None:
+        for rank, seen in self._seen_running.items():
+            peer = self._peers[rank]
+            if peer.farewell or not host.is_stopped(peer.pid):
+                self._seen_running[rank] = self._clock
+            elif self._clock - seen > self._frozen_after:
+                self._condemn(f"rank {rank} is frozen: its process has been stopped.", _LAST_WORDS)
+                # It could act on no gentler signal, and its launcher would wait for it.
+                with contextlib.suppress(OSError):
+                    os.kill(peer.pid, signal.SIGKILL)
+        # Where every rank of another host is silent, none is left to look at the processes.
+        heard = {self._peers[self._rank].host}
+        for rank, peer in enumerate(self._peers):
+            if rank not in self._links or self._clock - peer.heard_at < self._frozen_after:
+                heard.add(peer.host)
+        for rank in list(self._links):
+            if self._peers[rank].host not in heard:
+                self._condemn(f"rank {rank} is frozen: its host does not answer.", _LAST_WORDS)
+
+    def _condemn(self, verdict: str, delay: float) -> None:
+        """The first verdict stands, and ends every rank that is still there after `delay`."""
+        if self._verdict is None:
+            self._verdict, self._end_at = verdict, self._clock + delay
+            self._tell(verdict=verdict, delay=delay)
+
+    def _end_if_due(self) -> None:
+        if self._verdict is not None and self._clock > self._end_at:
+            _say(f"{self._verdict} Ending rank {self._rank}.")
+            os._exit(1)
+
+    def _tell(self, **message: Any) -> None:
+        for link in self._links.values():
+            link.send(**message)
+
+    def _close_links(self) -> None:
+        for link in self._links.values():
+            link.socket.close()
+        self._links.clear()
+        for own in (self._stop, self._stopper, self._selector):
+            own.close()
+
+
+def _listing(entries: Iterable[tuple[int, object]]) -> str:
+    lines = [f"\n  rank {rank}: {text}" for rank, text in entries]
+    more = f"\n  and {len(lines) - _LISTED} more" if len(lines) > _LISTED else ""
+    return "".join(lines[:_LISTED]) + more
+
+
+def _say(text: str) -> None:
+    # The main thread may hold the lock of sys.stderr.
+    with contextlib.suppress(OSError):
+        os.write(2, f"isotrain: {text}\n".encode(errors="replace"))
