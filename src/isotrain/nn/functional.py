@@ -5,7 +5,6 @@ as it does the functions of `torch.nn.functional`.
 """
 
 from collections.abc import Callable, Sequence
-from typing import cast
 
 import torch
 from torch import Tensor
@@ -15,14 +14,14 @@ from torch.overrides import handle_torch_function, has_torch_function
 def batch_mean(values: Tensor) -> Tensor:
     """The mean over dimension 0, which runs over the tokens of the global batch."""
     if has_torch_function((values,)):
-        return cast(Tensor, handle_torch_function(batch_mean, (values,), values))
+        return handle_torch_function(batch_mean, (values,), values)
     return values.mean(0)
 
 
 def batch_counts(counts: Tensor) -> tuple[Tensor, Tensor]:
     """Given counts over the rows at hand: the same counts over earlier rows, and over all rows."""
     if has_torch_function((counts,)):
-        return cast(tuple[Tensor, Tensor], handle_torch_function(batch_counts, (counts,), counts))
+        return handle_torch_function(batch_counts, (counts,), counts)
     return torch.zeros_like(counts), counts
 
 
@@ -35,8 +34,7 @@ def run_experts(
     leading expert axis, and expert `e` computes `expert(its_tokens, *(w[e] for w in weights))`.
     """
     if has_torch_function(operands := (tokens, *weights)):
-        arguments = (tokens, counts, expert, *weights)
-        return cast(Tensor, handle_torch_function(run_experts, operands, *arguments))
+        return handle_torch_function(run_experts, operands, tokens, counts, expert, *weights)
     # One unbind, where indexing would allocate a whole gradient for each expert.
     shares = zip(tokens.split(list(counts)), *(w.unbind() for w in weights), strict=True)
     return torch.cat([expert(*share) for share in shares])
