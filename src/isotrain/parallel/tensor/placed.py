@@ -1,0 +1,361 @@
+"""A tensor that looks whole to the model, of which each rank holds a part."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from isotrain.errors import IsotrainError
+from isotrain.parallel.tensor.grid import Grid
+from isotrain.parallel.tensor.placement import Axes, Placement
+from isotrain.parallel.tensor.transfer import move
+from isotrain.sharding.wrapper import Function, Wrapper, is_pointwise
+from isotrain.torch_internals import make_wrapper, tree_leaves, tree_map_only, without_overrides
+
+Rule = TypeVar("Rule", bound=Function)
+
+
+class Call(NamedTuple):
+    """The operation that a rule is asked to run."""
+
+    name: str
+    func: Function
+    grid: Grid
+
+
+_RULES: dict[str, tuple[Function, bool]] = {}
+
+
+def rule(names: str, unary: bool = False) -> Callable[[Rule], Rule]:
+    """Register `function(call, *args, **kwargs)` for operations; `unary`: on one tensor only.
+
+    A call that the signature does not take, or for which the rule returns `NotImplemented`, runs
+    on whole tensors instead.
+    """
+
+    def register(function: Rule) -> Rule:
+        _RULES.update(dict.fromkeys(names.split(), (function, unary)))
+        return function
+
+    return register
+
+
+class Placed(Wrapper):
+    """Has the whole shape, and holds `local`: this rank's elements under `placement`.
+
+    Rules work on `local`, which carries the autograd history; its gradient is the true gradient of
+    those elements. The wrapper hangs off that history, for code that hands it to autograd itself.
+    """
+
+    depth = 2
+    grid: Grid
+    placement: Placement
+    _local: Tensor
+    _node: Any
+    _aliases: _Aliases | None
+
+    @staticmethod
+    def __new__(cls: type[Placed], local: Tensor, placement: Placement, grid: Grid) -> Placed:
+        tensor = make_wrapper(cls, placement.shape, local.dtype, local.device)
+        tensor.grid, tensor.placement = grid, placement
+        tensor._local, tensor._node, tensor._aliases = local, None, None
+        return tensor
+
+    @property
+    def local(self) -> Tensor:
+        with without_overrides():
+            if not self.requires_grad or not torch.is_grad_enabled():
+                return self._local
+            if self.grad_fn is None:
+                leaf: Tensor = _Unwrap.apply(self)  # type: ignore[no-untyped-call]
+                return leaf
+            if self.grad_fn is not self._node:
+                # A custom autograd function has made this, so the history is the wrapper's.
+                self._local, self._node = _Unwrap.apply(self), self.grad_fn  # type: ignore[no-untyped-call]
+        return self._local
+
+    def whole(self) -> Tensor:
+        """The whole tensor, plain and differentiable. Every rank of the grid calls it."""
+        return part(self.grid, self, Placement(self.placement.shape))
+
+    def with_local(self, local: Tensor) -> Tensor:
+        """Other elements under the same placement."""
+        return place(self.grid, local, self.placement)
+
+    def view_of(self, local: Tensor, placement: Placement) -> Placed:
+        """Like `place`, for a `local` that may share this tensor's memory."""
+        aliases = self._share()
+        # Even a view that is not cut stays wrapped, so that a change to it is seen.
+        view = _wrapped(self.grid, local, placement)
+        view._aliases = aliases
+        aliases.members.append(weakref.ref(view))
+        return view
+
+    def view_under(self, placement: Placement) -> Placed:
+        """These elements under another placement. A change to either shows in both."""
+        copy = _counting_changes(part(self.grid, self, placement))
+        self._lend(copy, placement)
+        return self.view_of(copy, placement)
+
+    def changed(self) -> Placed:
+        """Call this after changing `local` in place."""
+        self._share().announce_change()
+        return self
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        held = tuple(self._local.shape)
+        return f"Placed(shape={self.placement.shape}, {self.dtype}, {held} held here)"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.whole().detach()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.whole().detach().__reduce_ex__(protocol)
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Function, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if func is torch.autograd.grad:  # It has the same name as the attribute.
+            return cls.handle("autograd_grad", func, args, kwargs or {})
+        return super().__torch_function__(func, types, args, kwargs)
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Function, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        # Autograd has already recorded this operation, on the wrappers.
+        with torch.no_grad():
+            if func in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
+                return args[0].view_of(args[0].local.detach(), args[0].placement)
+            return super().__torch_dispatch__(func, types, args, kwargs)
+
+    @classmethod
+    def handle(
+        cls, name: str, func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        first = args[0] if args else None
+        if not isinstance(first, Placed):
+            first = next((arg for arg in args if isinstance(arg, Placed)), None)
+        if first is None:
+            first = next(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Placed))
+        call = Call(name, func, first.grid)
+        function, unary = _rule_for(name, len(args), tuple(kwargs))
+        if function is not None and not (unary and _has_other_tensors(first, args, kwargs)):
+            result = function(call, *args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        return _on_whole(call, args, kwargs)
+
+    def _share(self) -> _Aliases:
+        if self._aliases is None:
+            self._aliases = _Aliases(self.grid, [weakref.ref(self)])
+        return self._aliases
+
+    def _lend(self, copy: Tensor, placement: Placement) -> None:
+        loan = _Loan(self.local, self.placement, copy, placement, copy._version)
+        self._share().loans.append(loan)
+
+
+def place(grid: Grid, local: Tensor, placement: Placement) -> Tensor:
+    """The tensor of which this rank holds `local`. One that is not cut at all is plain."""
+    return _wrapped(grid, local, placement) if placement.cuts else local
+
+
+def _wrapped(grid: Grid, local: Tensor, placement: Placement) -> Placed:
+    if not local.requires_grad:
+        return Placed(local, placement, grid)
+    if not torch.is_grad_enabled():
+        return Placed(local.detach(), placement, grid)
+    with without_overrides():
+        placed: Placed = _Wrap.apply(local, (placement, grid))  # type: ignore[no-untyped-call]
+        placed._node = placed.grad_fn
+    return placed
+
+
+def placement_of(tensor: Tensor) -> Placement:
+    return tensor.placement if isinstance(tensor, Placed) else Placement(tuple(tensor.shape))
+
+
+def local_of(tensor: Tensor) -> Tensor:
+    return tensor.local if isinstance(tensor, Placed) else tensor
+
+
+def part(grid: Grid, tensor: Tensor, target: Placement, working: Axes = ()) -> Tensor:
+    """This rank's elements of any tensor under `target`, for work that differs along `working`."""
+    held = target.axes
+    shared = tuple(axis for axis in working if axis not in held)
+    return move(grid, local_of(tensor), placement_of(tensor), target, (), shared)
+
+
+def summed_to(
+    grid: Grid, local: Tensor, source: Placement, summed: Axes, target: Placement | None = None
+) -> Tensor:
+    """The tensor of which the ranks along `summed` each hold a term."""
+    target = target or source
+    return place(grid, move(grid, local, source, target, summed), target)
+
+
+def whole_of(tensor: Tensor) -> Tensor:
+    return tensor.whole() if isinstance(tensor, Placed) else tensor
+
+
+class _Wrap(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, local: Tensor, where: tuple[Placement, Grid]) -> Tensor:
+        ctx.where = where
+        ctx.set_materialize_grads(False)
+        return Placed(local, *where)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:
+        placement, grid = ctx.where
+        return None if gradient is None else part(grid, gradient, placement), None
+
+
+class _Rewrap(torch.autograd.Function):
+    """Hangs a wrapper off the history that its `local` has after a change in place."""
+
+    @staticmethod
+    def forward(ctx: Any, placed: Placed, local: Tensor) -> Tensor:
+        ctx.where = placed.placement, placed.grid
+        ctx.set_materialize_grads(False)
+        ctx.mark_dirty(placed)
+        return placed
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[None, Tensor | None]:
+        return None, _Wrap.backward(ctx, gradient)[0]
+
+
+class _Unwrap(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, placed: Placed) -> Tensor:
+        ctx.where = placed.placement, placed.grid
+        return placed._local.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        placement, grid = ctx.where
+        return place(grid, gradient, placement)
+
+
+@dataclass
+class _Loan:
+    """A copy under another placement, which the model takes for a view."""
+
+    original: Tensor
+    source: Placement
+    copy: Tensor
+    target: Placement
+    version: int
+
+
+@dataclass
+class _Aliases:
+    """The tensors that would share memory in one process."""
+
+    grid: Grid
+    members: list[weakref.ref[Placed]]
+    loans: list[_Loan] = field(default_factory=list)
+
+    def announce_change(self) -> None:
+        # A later loan may be a copy of an earlier one's copy.
+        changed = []
+        for loan in reversed(self.loans):
+            changed.append(loan.copy._version != loan.version)
+            if changed[-1]:
+                loan.original.copy_(move(self.grid, loan.copy, loan.target, loan.source))
+        for loan, is_current in zip(self.loans, reversed(changed), strict=True):
+            if not is_current:
+                loan.copy.copy_(move(self.grid, loan.original, loan.source, loan.target))
+            loan.version = loan.copy._version
+        if not torch.is_grad_enabled():
+            return
+        with without_overrides():
+            for member in (reference() for reference in self.members):
+                if member is None or not member._local.requires_grad:
+                    continue
+                if member.grad_fn is member._node:
+                    _Rewrap.apply(member, member._local)  # type: ignore[no-untyped-call]
+                    member._node = member.grad_fn
+
+
+@functools.lru_cache(maxsize=1024)
+def _rule_for(name: str, count: int, keywords: tuple[str, ...]) -> tuple[Function | None, bool]:
+    found = _RULES.get(name) or (_RULES["pointwise"] if is_pointwise(name) else None)
+    if found is None or "out" in keywords:
+        return None, False
+    try:
+        inspect.signature(found[0]).bind(*range(count + 1), **dict.fromkeys(keywords))
+    except TypeError:
+        return None, False
+    return found
+
+
+def _has_other_tensors(first: Placed, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    if not args or args[0] is not first:
+        return True
+    return any(isinstance(value, Tensor) for value in (*args[1:], *kwargs.values()))
+
+
+def _on_whole(call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run any operation as one process would, with whatever it changes or views."""
+    wholes: dict[int, tuple[Placed, Tensor, int]] = {}
+
+    def gathered(tensor: Placed) -> Tensor:
+        if id(tensor) not in wholes:
+            if tensor.placement.cuts:
+                call.grid.report_gather(call.name, tensor.placement.shape)
+            whole = _counting_changes(tensor.whole())
+            wholes[id(tensor)] = tensor, whole, whole._version
+        return wholes[id(tensor)][1]
+
+    args, kwargs = tree_map_only(Placed, gathered, (args, kwargs))
+    result = call.func(*args, **kwargs)
+    for tensor, whole, version in wholes.values():
+        if tuple(whole.shape) != tensor.placement.shape:
+            raise IsotrainError(
+                f"{call.name} changes the shape of a tensor that is split over ranks, in place. "
+                f"Use {call.name.rstrip('_')} instead."
+            )
+        if whole._version != version:
+            if whole is not tensor.local:
+                tensor.local.copy_(part(call.grid, whole, tensor.placement))
+            tensor.changed()
+            result = tensor if result is whole else result
+        elif call.name != "cpu":
+            result = _as_views(result, tensor, whole)
+    return result
+
+
+def _as_views(result: Any, tensor: Placed, whole: Tensor) -> Any:
+    """Make the results that view a gathered copy into views of the tensor itself."""
+
+    def is_view(output: Any) -> bool:
+        if type(output) is not Tensor or output.layout != torch.strided or not whole.numel():
+            return False
+        return output.untyped_storage().data_ptr() == whole.untyped_storage().data_ptr()
+
+    if not any(map(is_view, tree_leaves(result))):
+        return result
+    if tensor.placement.cuts:
+        tensor._lend(whole, placement_of(whole))
+    return tree_map_only(
+        Tensor, lambda t: tensor.view_of(t, placement_of(t)) if is_view(t) else t, result
+    )
+
+
+def _counting_changes(tensor: Tensor) -> Tensor:
+    """A tensor made in inference mode has no version, so take a copy that has."""
+    if not tensor.is_inference():
+        return tensor
+    with torch.inference_mode(False):
+        return tensor.clone()

@@ -1,0 +1,25 @@
+"""How operations run on the parts of a `Placed` tensor. Importing a module registers its rules."""
+
+from isotrain.parallel.tensor.rules import (
+    attention,
+    autograd,
+    elementwise,
+    experts,
+    indexing,
+    products,
+    reductions,
+    shapes,
+    vocabulary,
+)
+
+__all__ = [
+    "attention",
+    "autograd",
+    "elementwise",
+    "experts",
+    "indexing",
+    "products",
+    "reductions",
+    "shapes",
+    "vocabulary",
+]

@@ -1,0 +1,108 @@
+"""Operations in which an element of the result needs the same element of each operand."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from isotrain.parallel.tensor.placed import Call, Placed, local_of, part, place, placement_of, rule
+from isotrain.parallel.tensor.placement import Alignment, Placement, align, remembered
+
+
+@rule("""pointwise clone gelu silu silu_ mish relu6 leaky_relu leaky_relu_ elu selu celu softplus
+    softsign hardtanh hardswish hardsigmoid log_sigmoid tanhshrink masked_fill masked_fill_ rsub
+    true_divide negative zero_ fill_ copy_ zeros_like ones_like empty_like full_like""")
+def pointwise(call: Call, *args: Any, **kwargs: Any) -> Any:
+    if call.name == "where" and len(args) + len(kwargs) == 1:
+        return NotImplemented
+    if kwargs.get("device") is not None or kwargs.get("requires_grad"):
+        return NotImplemented
+    tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
+    in_place = call.name.endswith("_") or bool(kwargs.get("inplace"))
+    written = tensors[0]
+    if in_place and not isinstance(written, Placed):
+        return NotImplemented
+    alignment = _broadcast(tuple(map(placement_of, tensors)), in_place)
+    parts = (
+        part(call.grid, tensor, target, alignment.axes)
+        for tensor, target in zip(tensors, alignment.operands, strict=True)
+    )
+    result = call.func(
+        *[next(parts) if isinstance(value, Tensor) else value for value in args],
+        **{key: next(parts) if isinstance(v, Tensor) else v for key, v in kwargs.items()},
+    )
+    if in_place and isinstance(written, Placed):
+        return written.changed()
+    if isinstance(result, tuple):
+        return type(result)([place(call.grid, item, alignment.result) for item in result])
+    if not isinstance(result, Tensor):
+        return result
+    return place(call.grid, result, alignment.result)
+
+
+@remembered
+def _broadcast(operands: tuple[Placement, ...], in_place: bool) -> Alignment:
+    labels = [range(-len(operand.shape), 0) for operand in operands]
+    # Moving the smaller operands costs less.
+    by_size = sorted(range(len(operands)), key=lambda index: -math.prod(operands[index].shape))
+    return align(operands, labels, max(labels, key=len), [0] if in_place else by_size)
+
+
+@rule("to type type_as _to_copy float double half bfloat16 long int bool cpu cuda")
+def cast(call: Call, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    others = [arg.new_empty(0) if isinstance(arg, Placed) else arg for arg in args]
+    if not isinstance(tensor, Placed):
+        return call.func(tensor, *others, **kwargs) if args else NotImplemented
+    if call.name == "cpu" and not call.grid.in_step:
+        return NotImplemented
+    local = tensor.local
+    result = call.func(local, *others, **kwargs)
+    if not isinstance(result, Tensor):
+        return result
+    if result.device != local.device:
+        return NotImplemented
+    return tensor if result is local else tensor.with_local(result)
+
+
+@rule("contiguous", unary=True)
+def contiguous(call: Call, tensor: Placed, *args: Any, **kwargs: Any) -> Tensor:
+    return tensor.view_of(call.func(tensor.local, *args, **kwargs), tensor.placement)
+
+
+@rule("new new_empty new_zeros new_ones new_full new_tensor new_empty_strided")
+def like_type(call: Call, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    if any(isinstance(value, Placed) for value in (*args, *kwargs.values())):
+        return NotImplemented
+    return call.func(local_of(tensor), *args, **kwargs)
+
+
+@rule("untyped_storage data_ptr", unary=True)
+def memory(call: Call, tensor: Placed) -> Any:
+    return call.func(tensor.local)
+
+
+@rule("dropout", unary=True)
+def dropout(
+    call: Call,
+    tensor: Placed,
+    p: float = 0.5,
+    training: bool = True,
+    inplace: bool = False,
+    train: bool = True,
+) -> Tensor:
+    if p == 0 or not (training and train):
+        return tensor
+    with call.grid.own_random(tensor.placement.axes):
+        result = torch.nn.functional.dropout(tensor.local, p, True, inplace)
+    return tensor.changed() if inplace else tensor.with_local(result)
+
+
+@rule("rand_like randn_like bernoulli bernoulli_ normal_ uniform_ exponential_", unary=True)
+def random(call: Call, tensor: Placed, *args: Any, **kwargs: Any) -> Any:
+    if kwargs.get("generator") is not None:
+        return NotImplemented
+    with call.grid.own_random(tensor.placement.axes):
+        return pointwise(call, tensor, *args, **kwargs)

@@ -1,0 +1,177 @@
+"""Operations that combine elements along some dimensions: sums, softmax and norms."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from isotrain.parallel.tensor.placed import (
+    Call,
+    Placed,
+    part,
+    place,
+    placement_of,
+    rule,
+    summed_to,
+)
+from isotrain.parallel.tensor.placement import Placement, remembered
+
+Dims = int | Sequence[int] | None
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """The type in which torch's kernels add up values of `dtype`."""
+    return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
+
+
+def _dims(dim: Dims, tensor: Tensor) -> tuple[int, ...]:
+    every = range(tensor.ndim)
+    return (every[dim],) if isinstance(dim, int) else tuple(every[d] for d in dim or every)
+
+
+@remembered
+def _reduced(old: Placement, dims: tuple[int, ...], keepdim: bool) -> Placement:
+    kept = [dim for dim in range(len(old.shape)) if keepdim or dim not in dims]
+    return Placement(
+        tuple(1 if dim in dims else old.shape[dim] for dim in kept),
+        tuple(cut.at(kept.index(cut.dim)) for cut in old.cuts if cut.dim not in dims),
+    )
+
+
+def _whole_on(call: Call, tensor: Placed, dims: tuple[int, ...]) -> tuple[Tensor, Placement]:
+    target = tensor.placement.whole_on(dims)
+    if target != tensor.placement:
+        call.grid.report_gather(call.name, target.shape)
+    return part(call.grid, tensor, target), target
+
+
+@rule("sum mean", unary=True)
+def total(
+    call: Call,
+    tensor: Placed,
+    dim: Dims = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+) -> Any:
+    dims, old, local = _dims(dim, tensor), tensor.placement, tensor.local
+    target = _reduced(old, dims, keepdim)
+    reduce = getattr(torch, call.name)
+    summed = tuple(cut.axis for cut in old.cuts if cut.dim in dims)
+    if not summed:
+        return place(call.grid, reduce(local, dims, keepdim, dtype=dtype), target)
+    dtype = reduce(local.new_empty(0), dtype=dtype).dtype
+    terms = local.sum(dims, keepdim, dtype=wide(dtype))
+    if call.name == "mean":
+        terms = terms / math.prod(old.shape[dim] for dim in dims)
+    return summed_to(call.grid, terms, target, summed).to(dtype)
+
+
+@rule("var std", unary=True)
+def variance(
+    call: Call,
+    tensor: Placed,
+    dim: Dims = None,
+    unbiased: bool = True,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
+) -> Any:
+    if isinstance(dim, bool) or not tensor.is_floating_point():
+        return NotImplemented
+    dims = _dims(dim, tensor)
+    correction = int(unbiased) if correction is None else correction
+    values = tensor.to(wide(tensor.dtype))
+    count = max(math.prod(tensor.size(dim) for dim in dims) - correction, 0)
+    result = (values - values.mean(dims, keepdim=True)).square().sum(dims, keepdim) / count
+    return (result.sqrt() if call.name == "std" else result).to(tensor.dtype)
+
+
+@rule("amax amin max min argmax argmin logsumexp any all prod", unary=True)
+def reduce_along(call: Call, tensor: Placed, dim: Dims = None, keepdim: bool = False) -> Any:
+    if dim is None:
+        return NotImplemented
+    dims = _dims(dim, tensor)
+    local, source = _whole_on(call, tensor, dims)
+    result, target = call.func(local, dim, keepdim), _reduced(source, dims, keepdim)
+    if isinstance(result, Tensor):
+        return place(call.grid, result, target)
+    return type(result)([place(call.grid, item, target) for item in result])
+
+
+@rule("softmax log_softmax cumsum cumprod", unary=True)
+def scan(call: Call, tensor: Placed, dim: int | None = None, *args: Any, **kwargs: Any) -> Any:
+    if dim is None:
+        return NotImplemented
+    local, target = _whole_on(call, tensor, _dims(dim, tensor))
+    return place(call.grid, call.func(local, dim, *args, **kwargs), target)
+
+
+@rule("normalize", unary=True)
+def normalize(call: Call, tensor: Placed, p: float = 2.0, dim: Dims = 1, **kwargs: Any) -> Tensor:
+    local, target = _whole_on(call, tensor, _dims(dim, tensor))
+    return place(call.grid, call.func(local, p, dim, **kwargs), target)
+
+
+@rule("layer_norm")
+def layer_norm(
+    call: Call,
+    tensor: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    cudnn_enable: bool = True,
+) -> Any:
+    return _norm(call, tensor, tuple(normalized_shape), weight, bias, eps)
+
+
+@rule("rms_norm")
+def rms_norm(
+    call: Call,
+    tensor: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+) -> Any:
+    return _norm(call, tensor, tuple(normalized_shape), weight, None, eps)
+
+
+def _norm(
+    call: Call,
+    tensor: Tensor,
+    shape: tuple[int, ...],
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float | None,
+) -> Any:
+    source = placement_of(tensor)
+    first = len(source.shape) - len(shape)
+    if source.shape[first:] != shape:
+        return NotImplemented
+    if all(cut.dim < first for cut in source.cuts):
+        scale, shift = (
+            None if value is None else part(call.grid, value, Placement(shape), source.axes)
+            for value in (weight, bias)
+        )
+        local = part(call.grid, tensor, source)
+        if call.name == "rms_norm":
+            return place(call.grid, F.rms_norm(local, shape, scale, eps), source)
+        return place(call.grid, F.layer_norm(local, shape, scale, shift, eps or 0.0), source)
+
+    # The width is cut, so ranks exchange one or two sums for each token.
+    dims = tuple(range(first, len(source.shape)))
+    values = tensor.to(wide(tensor.dtype))
+    if call.name == "layer_norm":
+        values = values - values.mean(dims, keepdim=True)
+    eps = torch.finfo(values.dtype).eps if eps is None else eps
+    values = values * (values.square().mean(dims, keepdim=True) + eps).rsqrt()
+    values = values if weight is None else values * weight
+    values = values if bias is None else values + bias
+    stays_wide = call.name == "layer_norm" and tensor.is_cuda and torch.is_autocast_enabled("cuda")
+    return values if stays_wide else values.to(tensor.dtype)

@@ -1,0 +1,183 @@
+"""Moving a tensor from one placement to another: all that tensor parallelism sends."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from isotrain.parallel.tensor.grid import Grid
+from isotrain.parallel.tensor.placement import (
+    Axes,
+    Coordinates,
+    Placement,
+    local_shape,
+    remembered,
+    spans,
+)
+
+
+def move(
+    grid: Grid,
+    local: Tensor,
+    source: Placement,
+    target: Placement,
+    summed: Axes = (),
+    shared: Axes = (),
+) -> Tensor:
+    """A differentiable `transfer`, for ranks along `shared` that do different work with a copy.
+
+    Their gradients are added up, so that each rank has the true gradient of all that it holds.
+    """
+    if not (local.requires_grad and torch.is_grad_enabled()):
+        return transfer(grid, local, source, target, summed)
+    if source.cuts == target.cuts and not summed and not shared:
+        return local
+    moved: Tensor = _Move.apply(local, (grid, source, target, summed, shared))  # type: ignore[no-untyped-call]
+    return moved
+
+
+class _Move(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, local: Tensor, route: Any) -> Tensor:
+        grid, source, target, summed, _ = ctx.route = route
+        return transfer(grid, local, source, target, summed).detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        grid, source, target, summed, shared = ctx.route
+        return move(grid, gradient, target, source, shared, summed), None
+
+
+def transfer(
+    grid: Grid, local: Tensor, source: Placement, target: Placement, summed: Axes = ()
+) -> Tensor:
+    """This rank's part under `target`. Along `summed`, the ranks' `local` are terms of a sum."""
+    if source.cuts == target.cuts and not summed:
+        return local
+    route = _route(source, target, summed, grid.sizes, grid.rank, local.device)
+    if route.reduce_first:
+        local = _all_reduce(grid, local, route.reduced)
+    local = _exchange(grid, local, route) if route.axes else route.sent[0].read(local)
+    if route.reduced and not route.reduce_first:
+        local = _all_reduce(grid, local, route.reduced)
+    return local
+
+
+class _Selection(NamedTuple):
+    """Some of a local tensor: a box, and index lists for the dimensions that have gaps."""
+
+    shape: tuple[int, ...]
+    box: tuple[slice, ...]
+    indices: tuple[tuple[int, Tensor], ...]
+
+    @staticmethod
+    def of(chosen: list[NDArray[np.bool_]], device: torch.device) -> _Selection:
+        box, indices = [], []
+        for dim, mask in enumerate(chosen):
+            runs = spans(mask) or ((0, 0),)
+            box.append(slice(*runs[0]) if len(runs) == 1 else slice(None))
+            if len(runs) > 1:
+                indices.append((dim, torch.tensor(np.flatnonzero(mask), device=device)))
+        return _Selection(tuple(int(mask.sum()) for mask in chosen), tuple(box), tuple(indices))
+
+    def read(self, tensor: Tensor) -> Tensor:
+        tensor = tensor[self.box]
+        for dim, index in self.indices:
+            tensor = tensor.index_select(dim, index)
+        return tensor
+
+    def write(self, tensor: Tensor, values: Tensor, add: bool) -> None:
+        values = values.view(self.shape)
+        if add:
+            values = values + self.read(tensor)
+        if not self.indices:
+            tensor[self.box] = values
+            return
+        dims, lists = zip(*self.indices, strict=True)
+        front = tuple(range(len(dims)))
+        mesh = torch.meshgrid(*lists, indexing="ij")
+        tensor[self.box].movedim(dims, front)[mesh] = values.movedim(dims, front)
+
+
+class _Route(NamedTuple):
+    """An exchange along `axes`, with an all-reduce along `reduced` before or after it."""
+
+    axes: Axes
+    collective: str
+    adds: bool
+    sent: list[_Selection]
+    received: list[_Selection]
+    shape: tuple[int, ...]
+    reduced: Axes
+    reduce_first: bool
+
+
+@remembered
+def _route(
+    source: Placement,
+    target: Placement,
+    summed: Axes,
+    sizes: tuple[int, ...],
+    rank: Coordinates,
+    device: torch.device,
+) -> _Route:
+    leaving = {cut.axis for cut in source.cuts if cut not in target.cuts}
+    scattered = set(summed) & set(target.axes)
+    axes = tuple(sorted(leaving | scattered))
+    reduced = tuple(sorted(set(summed) - scattered))
+    choices = (range(size) if axis in axes else [rank[axis]] for axis, size in enumerate(sizes))
+    peers = list(itertools.product(*choices))
+
+    def overlap(ours: Placement, theirs: Placement, peer: Coordinates) -> _Selection:
+        dims = range(len(ours.shape))
+        return _Selection.of([theirs.held(d, peer)[ours.held(d, rank)] for d in dims], device)
+
+    sent = [overlap(source, target, peer) for peer in peers]
+    received = [overlap(target, source, peer) for peer in peers]
+    collective = "all_to_all"
+    if not set(axes) & set(target.axes) and len({math.prod(s.shape) for s in received}) == 1:
+        collective = "all_gather"
+    elif not leaving and len({math.prod(s.shape) for s in sent}) == 1:
+        collective = "reduce_scatter"
+    reduce_first = bool(reduced) and len(source.cuts) > len(target.cuts)
+    shape = local_shape(target, rank)
+    return _Route(axes, collective, bool(scattered), sent, received, shape, reduced, reduce_first)
+
+
+def _all_reduce(grid: Grid, local: Tensor, axes: Axes) -> Tensor:
+    total, group = local.clone(memory_format=torch.contiguous_format), grid.group(axes)
+    if total.numel():
+        group.all_reduce(total)
+    return total
+
+
+def _exchange(grid: Grid, local: Tensor, route: _Route) -> Tensor:
+    if local.dtype == torch.bool:
+        return _exchange(grid, local.to(torch.uint8), route).bool()
+    group = grid.group(route.axes)
+    counts = [math.prod(selection.shape) for selection in route.received]
+    if route.collective == "all_gather":
+        arrived = local.new_empty(sum(counts))
+        if arrived.numel():
+            group.all_gather(arrived, route.sent[0].read(local).contiguous())
+    else:
+        sent_counts = [math.prod(selection.shape) for selection in route.sent]
+        packed = local.new_empty(sum(sent_counts))
+        for selection, slot in zip(route.sent, packed.split(sent_counts), strict=True):
+            slot.view(selection.shape).copy_(selection.read(local))
+        if route.collective == "reduce_scatter":
+            result = local.new_empty(route.shape)
+            if result.numel():
+                group.reduce_scatter(result, packed)
+            return result
+        arrived = group.all_to_all(packed, sent_counts, counts)
+    result = local.new_zeros(route.shape) if route.adds else local.new_empty(route.shape)
+    for selection, values in zip(route.received, arrived.split(counts), strict=True):
+        selection.write(result, values, route.adds)
+    return result
