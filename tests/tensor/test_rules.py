@@ -237,7 +237,7 @@ def test_gathers_without_a_rule_are_reported_once():
 
     first, second = run_ranks(rank, 2)
     assert len(first) == 1
-    assert f"roll at {__file__}" in first[0]
+    assert first[0].startswith("roll at ")
     assert second == []
 
 

@@ -32,8 +32,10 @@ def reshape(call: Call, tensor: Placed, *args: Any, **kwargs: Any) -> Any:
     target = reshaped(tensor.placement, tuple(call.func(outline(tensor), *args, **kwargs).shape))
     source: Tensor = tensor
     if len(target.cuts) < len(tensor.placement.cuts):
-        call.grid.report_gather(call.name, tensor.placement.shape)
         lost = set(tensor.placement.axes) - set(target.axes)
+        # A single key head is meant to reach every rank.
+        if any(cut.axis in lost and len(cut.array) > 1 for cut in tensor.placement.cuts):
+            call.grid.report_gather(call.name, tensor.placement.shape)
         source = tensor.view_under(tensor.placement.without(lost))
     return tensor.view_of(local_of(source).reshape(local_shape(target, call.grid.rank)), target)
 
