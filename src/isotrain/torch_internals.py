@@ -161,3 +161,26 @@ def fake_tensors() -> Any:
 
 
 never_compile_alone(set_compiler_callback)
+
+
+def flash_attention(
+    query: Tensor, key: Tensor, value: Tensor, causal: bool, scale: float
+) -> tuple[Tensor, Tensor]:
+    """The fused kernel's output, and the logsumexp of each query's scores."""
+    aten = torch.ops.aten
+    cpu = aten._scaled_dot_product_flash_attention_for_cpu
+    kernel = cpu if query.is_cpu else aten._scaled_dot_product_flash_attention
+    output, logsumexp, *_ = kernel(query, key, value, 0.0, causal, scale=scale)
+    return output, logsumexp
+
+
+def flash_attention_backward(tensors: Sequence[Tensor], causal: bool, scale: float) -> Any:
+    """The three inputs' gradients, from (gradient, query, key, value, output, logsumexp)."""
+    aten, (_, query, key, *_) = torch.ops.aten, tensors
+    if query.is_cpu:
+        kernel = aten._scaled_dot_product_flash_attention_for_cpu_backward
+        return kernel(*tensors, 0.0, causal, scale=scale)
+    lengths = None, None, query.size(2), key.size(2)
+    unused_seed = [query.new_empty(shape, dtype=torch.uint64) for shape in ((2,), ())]
+    kernel = aten._scaled_dot_product_flash_attention_backward
+    return kernel(*tensors, *lengths, 0.0, causal, *unused_seed, scale=scale)

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 from isotrain import Layout
-from isotrain.parallel import context
+from isotrain.parallel.context import tiles
 from isotrain.parallel.tensor import Placed, Placement
 from isotrain.parallel.tensor.grid import Grid
 from isotrain.parallel.tensor.placed import part, place, whole_of
@@ -180,7 +180,7 @@ def results_and_gradients(function, shapes, split):
 
 def compare_all(layout, trials):
     grid, chance = grid_of(layout), random.Random(layout + next(iter(CASES)))
-    context._TILE = 2
+    tiles.TILE = 2
 
     def split(whole):
         placements.append(any_placement(grid, tuple(whole.shape), chance))

@@ -1,0 +1,5 @@
+"""Attention over a sequence that is cut across ranks."""
+
+from isotrain.parallel.context.ring import Ring, ring_attention
+
+__all__ = ["Ring", "ring_attention"]
