@@ -6,6 +6,7 @@ assert_same(case, "dp=2,zero=3")  # every rank's result equals plain PyTorch's
 """
 
 import contextlib
+import itertools
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -143,12 +144,19 @@ def run_engine(case, layout, ranks=None, env=None, **settings):
 def assert_same(case, *layouts, tolerance=1e-10, expected=None, env=None, **settings):
     """In each layout, every rank's result of `case(engine)` equals plain PyTorch's."""
     expected = case(PlainPyTorch()) if expected is None else expected
-    for layout in layouts:
-        for rank, result in enumerate(run_engine(case, layout, env=env, **settings)):
-            try:
-                assert_close(result, expected, tolerance)
-            except AssertionError as error:
-                raise AssertionError(f"{layout}, rank {rank}: {error}") from None
+
+    def in_turn(some):
+        return [case(isotrain.Engine(layout, **settings)) for layout in some]
+
+    # Layouts of one size share a job, since starting ranks costs more than most cases do.
+    for ranks, same in itertools.groupby(layouts, lambda x: isotrain.Layout.parse(x).processes):
+        some = list(same)
+        for rank, results in enumerate(run_ranks(in_turn, ranks, some, env=env)):
+            for layout, result in zip(some, results, strict=True):
+                try:
+                    assert_close(result, expected, tolerance)
+                except AssertionError as error:
+                    raise AssertionError(f"{layout}, rank {rank}: {error}") from None
 
 
 def assert_close(result, expected, tolerance=1e-10):

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from isotrain.errors import IsotrainError
 from isotrain.sharding.spread import Spread
 from isotrain.sharding.wrapper import Function, Wrapper, is_pointwise, operation_name
 from isotrain.torch_internals import (
@@ -20,8 +21,11 @@ from isotrain.torch_internals import (
 )
 
 _KEEP_SPREAD = frozenset(
-    """detach data alias clone contiguous float double half bfloat16 zero_ fill_ copy_ set_data_
+    """detach alias clone contiguous float double half bfloat16 zero_ fill_ copy_
     zeros_like ones_like empty_like full_like""".split()  # noqa: SIM905
+)
+_OVERWRITES = frozenset(
+    "normal_ uniform_ kaiming_uniform_ constant_ trunc_normal_".split()  # noqa: SIM905
 )
 _NORMS = ("norm", "linalg_vector_norm")
 
@@ -70,7 +74,12 @@ class Sharded(Wrapper):
             return func(args[0].local)
         if name in _NORMS and (order := _norm_order(args, kwargs)) is not None:
             return norms([args[0]], order)[0]
+        if name == "data":
+            # Unlike `.data`, this shares the version counter that tells of edits.
+            return Sharded(args[0].local.detach(), args[0].spread)
         if name == "set_data_":
+            if args[0].dtype != args[1].dtype or args[0].shape != args[1].shape:
+                raise IsotrainError("Change a weight's dtype or shape before prepare, not after.")
             args[0].detach().copy_(args[1])
             return None
         operands = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
@@ -84,7 +93,7 @@ class Sharded(Wrapper):
             args, kwargs = tree_map_only(Tensor, lambda t: _local(t, spread), (args, kwargs))
             result = func(*args, **kwargs)
             return Sharded(result, spread) if written is None else written
-        return _on_whole(func, args, kwargs, written)
+        return _on_whole(func, args, kwargs, written, name in _OVERWRITES)
 
 
 def local_elements(tensor: Tensor) -> Tensor:
@@ -163,8 +172,13 @@ def _for_each(name: str, func: Function, args: tuple[Any, ...], kwargs: dict[str
     return results
 
 
-def _on_whole(func: Function, args: Any, kwargs: dict[str, Any], written: Tensor | None) -> Any:
+def _on_whole(
+    func: Function, args: Any, kwargs: dict[str, Any], written: Tensor | None, overwrites: bool
+) -> Any:
     wholes: dict[int, tuple[Sharded, Tensor]] = {}
+    if overwrites and isinstance(written, Sharded):
+        blank = torch.empty(written.shape, dtype=written.dtype, device=written.device)
+        wholes[id(written)] = written, blank
 
     def gathered(tensor: Sharded) -> Tensor:
         if id(tensor) not in wholes:

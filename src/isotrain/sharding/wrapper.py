@@ -14,7 +14,7 @@ from isotrain.torch_internals import without_subclasses
 Function = Callable[..., Any]
 
 # What the wrapper answers by itself, from its shape and its place in the autograd graph.
-_OWN = frozenset(
+OWN = frozenset(
     """shape dtype device ndim layout itemsize nbytes names requires_grad requires_grad_ grad _grad
     grad_fn grad_dtype is_leaf output_nr _version _base _backward_hooks retains_grad size dim
     ndimension numel nelement element_size stride storage_offset get_device is_contiguous is_cpu
@@ -66,6 +66,10 @@ def is_pointwise(name: str) -> bool:
 class Wrapper(Tensor):
     """A tensor with the whole shape and no data of its own. Subclasses give `handle`."""
 
+    def whole(self) -> Tensor:
+        """The plain tensor that this stands for. The ranks that share it all call this."""
+        raise NotImplementedError
+
     @classmethod
     def handle(
         cls, name: str, func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -78,7 +82,7 @@ class Wrapper(Tensor):
         cls, func: Function, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         name = operation_name(func)
-        if name in _OWN:
+        if name in OWN:
             with without_subclasses():
                 return func(*args, **(kwargs or {}))
         # The outermost kind goes first: it holds the others.

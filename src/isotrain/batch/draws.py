@@ -1,0 +1,163 @@
+"""Decide, for each random operation, whether it draws for rows, and draw accordingly."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from isotrain.batch.randomness import Randomness
+from isotrain.batch.share import WHOLE, Share, Tag
+from isotrain.sharding.wrapper import Function, Wrapper, operation_name
+from isotrain.torch_internals import tree_map_only
+
+MASKS = frozenset({"dropout", "dropout1d", "dropout2d", "dropout3d"})
+_SIZED = frozenset({"rand", "randn", "randint", "normal"})
+_LIKE = frozenset({"rand_like", "randn_like", "randint_like"})
+_IN_PLACE = frozenset(
+    """bernoulli_ cauchy_ exponential_ geometric_ log_normal_ normal_ random_
+    uniform_""".split()  # noqa: SIM905
+)
+_OTHERS = frozenset(
+    """alpha_dropout feature_alpha_dropout rrelu gumbel_softmax bernoulli multinomial poisson
+    binomial randperm _standard_gamma _sample_dirichlet""".split()  # noqa: SIM905
+)
+RANDOM = MASKS | _SIZED | _LIKE | _IN_PLACE | _OTHERS
+
+
+def is_idle(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether a dropout does nothing, or the caller brought a generator of its own."""
+    if "dropout" in operation_name(func):
+        rate = args[1] if len(args) > 1 else kwargs.get("p")
+        return not rate or not (args[2] if len(args) > 2 else kwargs.get("training", True))
+    return kwargs.get("generator") is not None or kwargs.get("training") is False
+
+
+class Draw:
+    """One call of a random operation."""
+
+    def __init__(self, func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.func, self.args, self.kwargs = func, args, kwargs
+        self.name = operation_name(func)
+        self.source = next((x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)), None)
+        self.shape = self._size() if self.source is None else tuple(self.source.shape)
+
+    def whole(self) -> Any:
+        return self.func(*self.args, **self.kwargs)
+
+    def row_dimension(self, share: Share | None, tag: Tag | None) -> int | None:
+        """Where the rows lie in the result, or None if it is one draw for the whole batch."""
+        shape = self.shape
+        if share is None or not shape or tag is WHOLE or isinstance(self.source, nn.Parameter):
+            return None
+        if tag is None and (self.name, shape) == ("rand", (1,)):
+            return None  # A coin toss, even on a rank that has one row.
+        if shape[0] == share.rows:
+            return 0
+        if tag is None and self.name not in MASKS:
+            return None
+        if len(shape) > 2 and shape[1] == share.rows:
+            return 1
+        return 0 if tag is not None or shape[0] % share.rows == 0 else None
+
+    def run(self, randomness: Randomness, share: Share | None, tag: Tag | None) -> Any:
+        dim = self.row_dimension(share, tag)
+        if dim is None or share is None:
+            return randomness.draw_once(self.whole) if randomness.in_pass else self.whole()
+        plain = not isinstance(self.source, Wrapper)
+        resizable = self.source is None or (self.name in _LIKE and plain)
+        if not randomness.in_pass and resizable and share.total and self.shape[0] == share.rows:
+            # The reference's own draw for the whole batch, of which this rank keeps its rows.
+            return self._resized(0, share.total)[share.offset : share.offset + share.rows]
+        with randomness.forward_pass(share, training=False):
+            if not randomness.exact or self.shape[dim] % share.rows:
+                return self.whole()
+            return self._by_row(randomness, dim, share.rows)
+
+    def _by_row(self, randomness: Randomness, dim: int, rows: int) -> Any:
+        length = self.shape[dim] // rows
+        source = self.source
+        if source is None or self.name in _LIKE:
+            parts = randomness.draw_by_row(lambda _: self._resized(dim, length), rows)
+            return torch.cat(parts, dim)
+        if self.name in MASKS or self.name in _IN_PLACE:
+            parts = randomness.draw_by_row(lambda _: self._resized(dim, length), rows)
+            noise = torch.cat(parts, dim)
+            if self.name in _IN_PLACE:
+                return source.copy_(noise)
+            return source.mul_(noise) if self.kwargs.get("inplace") else source * noise
+
+        def on_row(row: int) -> Tensor:
+            def cut(tensor: Tensor) -> Tensor:
+                has_rows = tensor.shape[: dim + 1] == self.shape[: dim + 1]
+                return tensor.narrow(dim, row * length, length) if has_rows else tensor
+
+            args, kwargs = tree_map_only(Tensor, cut, (self.args, self.kwargs))
+            return self.func(*args, **kwargs)  # type: ignore[no-any-return]
+
+        return torch.cat(randomness.draw_by_row(on_row, rows), dim)
+
+    def _size_position(self) -> int | None:
+        return next((i for i, arg in enumerate(self.args) if isinstance(arg, Sequence)), None)
+
+    def _size(self) -> tuple[int, ...]:
+        if self.name not in _SIZED:
+            return ()
+        position = self._size_position()
+        return tuple(
+            self.kwargs.get("size", self.args if position is None else self.args[position])
+        )
+
+    def _resized(self, dim: int, length: int) -> Tensor:
+        """The same draw at another size; for dropout, its mask."""
+        shape = (*self.shape[:dim], length, *self.shape[dim + 1 :])
+        args, kwargs, source = list(self.args), dict(self.kwargs), self.source
+        if source is not None:
+            ones = torch.ones(shape, dtype=source.dtype, device=source.device)
+            args, kwargs = tree_map_only(
+                Tensor, lambda t: ones if t is source else t, (args, kwargs)
+            )
+        elif "size" in kwargs:
+            kwargs["size"] = shape
+        elif (position := self._size_position()) is not None:
+            args[position] = shape
+        else:
+            args = [shape]
+        return self.func(*args, **kwargs)  # type: ignore[no-any-return]
+
+
+def attention_with_dropout(
+    dropout: Callable[[Function, tuple[Any, ...], dict[str, Any]], Tensor],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """Attention spelled out, because the fused kernels draw their own masks."""
+    if enable_gqa:
+        repeat = functools.partial(torch.repeat_interleave, repeats=query.size(-3) // key.size(-3))
+        key, value = repeat(key, dim=-3), repeat(value, dim=-3)
+    scores = query @ key.transpose(-2, -1) * (scale or 1 / math.sqrt(query.size(-1)))
+    if is_causal:
+        attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
+    seen = None
+    if attn_mask is not None:
+        allowed = attn_mask if attn_mask.dtype == torch.bool else attn_mask > -math.inf
+        # As in the fused kernels, a query that may see no key gives zeros.
+        seen = allowed.any(-1, keepdim=True)
+        if attn_mask.dtype != torch.bool:
+            scores = scores + attn_mask.masked_fill(~allowed, 0)
+        scores = scores.masked_fill(~allowed & seen, -math.inf)
+    weights = scores.softmax(-1) if seen is None else scores.softmax(-1) * seen
+    return (
+        dropout(F.dropout, (weights,), {"p": dropout_p, "training": True}).to(value.dtype) @ value
+    )

@@ -1,0 +1,115 @@
+"""Independent random numbers for different rows, and the same ones for everything else.
+
+All ranks keep the same *shared* stream. A model's forward pass leaves that stream alone and runs
+on a generator seeded from it. The seed holds both a part that is common to all ranks and the
+offset of this rank's rows, so recomputation, which restores the generator, needs nothing else.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from isotrain.batch import streams
+from isotrain.batch.share import Share
+from isotrain.runtime.group import Group
+from isotrain.torch_internals import in_backward
+
+_LOW = 0xFFFFFFFF
+
+
+class Randomness:
+    def __init__(self, device: torch.device, exact: bool) -> None:
+        self.exact = exact
+        self._device = device
+        self._generators = streams.torch_generators(device)
+        # Evaluation counts apart, so that it can run on one rank without moving training's seeds.
+        self._passes = {"training": 0, "other": 0}
+        self._depth = 0
+
+    @property
+    def in_pass(self) -> bool:
+        return self._depth > 0 or in_backward()
+
+    def state_dict(self) -> dict[str, int]:
+        return dict(self._passes)
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self._passes.update(state)
+
+    def snapshot(self, everything: bool = False) -> Any:
+        generators = streams.all_generators(self._device) if everything else self._generators
+        return streams.get_states(generators), self.state_dict()
+
+    def restore(self, snapshot: Any) -> None:
+        states, passes = snapshot
+        streams.set_states(streams.all_generators(self._device)[: len(states)], states)
+        self.load_state_dict(passes)
+
+    def align(self, group: Group, everything: bool = False) -> None:
+        """Give a host group's ranks the shared stream of its first."""
+        if group.size > 1:
+            self.restore(group.broadcast_object(self.snapshot(everything)))
+
+    @contextmanager
+    def forward_pass(self, share: Share, training: bool) -> Iterator[None]:
+        if self.in_pass:
+            yield
+            return
+        kind = "training" if training else "other"
+        self._passes[kind] += 1
+        with streams.forked(self._generators):
+            self._seed(streams.mix(streams.fingerprint(), kind, self._passes[kind]), share.offset)
+            self._depth += 1
+            try:
+                yield
+            finally:
+                self._depth -= 1
+
+    @contextmanager
+    def block(self) -> Iterator[None]:
+        """What follows a block draws the same numbers whether or not this rank ran it."""
+        if not self.in_pass:
+            yield
+            return
+        common, offset = self._position()
+        self._seed(streams.mix(common, "inside"), offset)
+        try:
+            yield
+        finally:
+            self._seed(streams.mix(common, "after"), offset)
+
+    def draw_once(self, draw: Callable[[], Any]) -> Any:
+        """Inside a pass, the same numbers on every rank."""
+        common, offset = self._position()
+        self._set(common)
+        try:
+            return draw()
+        finally:
+            self._seed(streams.mix(common, "next"), offset)
+
+    def draw_by_row(self, draw: Callable[[int], Tensor], rows: int) -> list[Tensor]:
+        """Inside a pass, numbers for each row that depend only on its place in the batch."""
+        common, offset = self._position()
+        drawn = []
+        for row in range(rows):
+            self._set(streams.mix(common, "row", offset + row))
+            drawn.append(draw(row))
+        self._seed(streams.mix(common, "next"), offset)
+        return drawn
+
+    def _seed(self, common: int, offset: int) -> None:
+        # The CPU generator draws from the low half of its seed only.
+        self._set(common << 32 | (streams.mix(common) ^ offset) & _LOW)
+
+    def _position(self) -> tuple[int, int]:
+        seed = torch.initial_seed()
+        return seed >> 32, (seed ^ streams.mix(seed >> 32)) & _LOW
+
+    def _set(self, seed: int) -> None:
+        for generator in self._generators:
+            generator.manual_seed(seed)

@@ -1,0 +1,59 @@
+"""Which rows of the global batch a tensor was computed from."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import OrderedDict
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+TAG = "_isotrain"
+
+
+class Tag:
+    """Rides on a tensor as an attribute. A saved or copied tensor loses its meaning."""
+
+    def __reduce__(self) -> Any:
+        # Something that `torch.load(weights_only=True)` accepts.
+        return OrderedDict, ()
+
+
+# Computed from the whole global batch, and so the same on every rank.
+WHOLE = Tag()
+
+
+@dataclass(frozen=True, eq=False)
+class Share(Tag):
+    """Rows `offset` to `offset + rows` of a global batch of `total`, where that is known.
+
+    A rank or micro-batch that has no row of its own gets a `filler` row, which counts for nothing.
+    `doubt` says why a loss that is computed from this tensor may differ from one process's.
+    """
+
+    rows: int
+    offset: int = 0
+    total: int | None = None
+    filler: bool = False
+    doubt: str | None = None
+
+    def part(self, index: int, count: int) -> tuple[slice, Share]:
+        """Part `index` of `count` nearly equal ones: its place in these rows, and its share."""
+        size, extra = divmod(self.rows, count)
+        start, rows = index * size + min(index, extra), size + (index < extra)
+        if rows == 0:
+            return slice(0, 1), Share(1, self.offset, self.total, filler=True)
+        return slice(start, start + rows), Share(rows, self.offset + start, self.total, self.filler)
+
+    def doubting(self, doubt: str) -> Share:
+        return self if self.doubt else dataclasses.replace(self, doubt=doubt)
+
+
+def tag_of(tensor: Tensor) -> Tag | None:
+    tag = tensor.__dict__.get(TAG)
+    return tag if isinstance(tag, Tag) else None
+
+
+def set_tag(tensor: Tensor, tag: Tag | None) -> None:
+    tensor.__dict__[TAG] = tag

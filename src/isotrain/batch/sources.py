@@ -1,0 +1,212 @@
+"""Where a prepared loader's batches come from. The first rank alone decides their order."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, default_collate
+
+from isotrain.batch import nests, streams
+from isotrain.batch.context import GlobalBatch
+from isotrain.batch.fetching import CountingCollate, Fetcher, Ticket, WorkerStart, unchanged
+from isotrain.batch.share import Share
+from isotrain.errors import IsotrainError
+
+# This rank's rows, their share, and a digest of the epoch's order so far.
+Item = tuple[Any, Share, int]
+
+
+@dataclass
+class Start:
+    """Begin an epoch at batch `position`; `resumed` is called once the earlier ones are passed."""
+
+    position: int = 0
+    order: int = 0
+    resumed: Callable[[], None] = lambda: None
+
+
+def _from_first_rank(items: Iterator[Any], batch: GlobalBatch) -> Iterator[Any]:
+    """The first rank's items on every rank, each with the shared random stream as it left it."""
+    mesh, randomness = batch.mesh, batch.randomness
+    if mesh.job.size == 1:
+        yield from items
+        return
+    while True:
+        mesh.rollcall.meet("the loader's next batch")
+        message = None
+        if mesh.job.rank == 0:
+            message = list(itertools.islice(items, 1)), randomness.snapshot(everything=True)
+        found, snapshot = mesh.host_world.broadcast_object(message)
+        randomness.restore(snapshot)
+        if not found:
+            return
+        yield found[0]
+
+
+class Indexed:
+    """A data set with indexes: each rank loads only its own rows."""
+
+    def __init__(self, loader: DataLoader[Any], batch: GlobalBatch) -> None:
+        self._original, self._batch = loader, batch
+        mesh, exact = batch.mesh, batch.randomness.exact
+        self._isolated = mesh.job.size > 1 or exact
+        self._compares = mesh.data.size > 1 and loader.collate_fn is not default_collate
+        self._together: bool | None = True if exact else None
+        self._fetcher = Fetcher(loader.dataset, loader.collate_fn, exact, self._compares)
+        self._tickets = _Tickets(self._open)
+        self._start: Start | None = None
+        self._seed = 0
+        self._started = False
+        self._inner = DataLoader(
+            self._fetcher,
+            batch_size=None,
+            sampler=self._tickets,
+            collate_fn=unchanged,
+            num_workers=loader.num_workers,
+            pin_memory=loader.pin_memory,
+            timeout=loader.timeout,
+            worker_init_fn=WorkerStart(loader.worker_init_fn),
+            multiprocessing_context=loader.multiprocessing_context,
+            generator=loader.generator,
+            prefetch_factor=loader.prefetch_factor,
+            persistent_workers=loader.persistent_workers,
+        )
+
+    def warm_up(self) -> None:
+        """Start persistent workers, as an earlier epoch would have."""
+        if self._inner.persistent_workers and not self._started:
+            self._start, self._started = None, True
+            iter(self._inner)
+
+    def epoch(self, start: Start) -> Iterator[Item]:
+        # Workers that draw from their own streams must draw for the passed batches too.
+        reloads = start.position if self._inner.num_workers and not self._isolated else 0
+        self._start = Start() if reloads else start
+        self._seed, self._started = streams.fingerprint(), True
+        fetched = iter(self._inner)
+        if reloads:
+            passed = [ticket.order for ticket, _, _ in itertools.islice(fetched, reloads)]
+            _check_order(passed[-1] if passed else 0, start)
+            start.resumed()
+        for ticket, rows, samples in fetched:
+            share = Share(len(ticket.indexes), ticket.offset, ticket.total, ticket.filler)
+            if self._compares:
+                rows = self._as_in_one_process(rows, samples, share, ticket)
+            yield rows, share, ticket.order
+
+    def _open(self) -> Iterator[Ticket]:
+        if self._start is None:
+            return iter(())
+        # Opened at once, as torch does, since a sampler may draw here.
+        assert self._original.batch_sampler is not None
+        first = self._batch.mesh.job.rank == 0
+        numbered = self._numbered(iter(self._original.batch_sampler if first else ()), self._start)
+        return (self._ticket(*item) for item in _from_first_rank(numbered, self._batch))
+
+    def _numbered(self, batches: Iterator[Any], start: Start) -> Iterator[tuple[Any, int, int]]:
+        order = 0
+
+        def digested() -> Iterator[Any]:
+            nonlocal order
+            for indexes in batches:
+                indexes = indexes.tolist() if hasattr(indexes, "tolist") else list(indexes)
+                order = zlib.crc32(repr(indexes).encode(), order)
+                yield indexes
+
+        remaining = digested()
+        for _ in itertools.islice(remaining, start.position):
+            pass
+        _check_order(order, start)
+        start.resumed()
+        for position, indexes in enumerate(remaining, start.position):
+            yield indexes, streams.mix(self._seed, position), order
+
+    def _ticket(self, indexes: list[Any], seed: int, order: int) -> Ticket:
+        data = self._batch.mesh.data
+        rows, share = Share(len(indexes), 0, len(indexes)).part(data.index, data.size)
+        own_seed = seed if self._isolated else None
+        return Ticket(indexes[rows], share.offset, len(indexes), share.filler, own_seed, order)
+
+    def _as_in_one_process(self, rows: Any, samples: Any, share: Share, ticket: Ticket) -> Any:
+        """Collate all ranks' samples together where a row depends on the others, as in padding."""
+        mesh = self._batch.mesh
+        shapes = zlib.crc32(repr(nests.row_shapes(rows, share.rows)).encode())
+        by_rank = mesh.rollcall.meet_data("the loader's next batch", [shapes])
+        same_shapes = all(row == by_rank[0] for row in by_rank)
+        if self._together is False and same_shapes:
+            return rows
+        gathered = mesh.host_data.gather_objects([] if share.filler else samples)
+        whole = self._fetcher.collate_together([s for some in gathered for s in some], ticket.seed)
+        try:
+            own = nests.take_rows(
+                whole, ticket.total, slice(share.offset, share.offset + share.rows)
+            )
+        except nests.NotRowsError:
+            # Packed or ragged batches have no rows to cut: each rank's own is as good.
+            self._together = False
+            return rows
+        if self._together is None and same_shapes:
+            pairs = zip(nests.tensors(own), nests.tensors(rows), strict=False)
+            differs = any(not torch.equal(ours, theirs) for ours, theirs in pairs)
+            self._together = [1] in mesh.host_data.gather_numbers([differs])
+        return own
+
+
+@dataclass
+class _Tickets:
+    open: Callable[[], Iterator[Ticket]]
+
+    def __iter__(self) -> Iterator[Ticket]:
+        return self.open()
+
+
+def _check_order(order: int, start: Start) -> None:
+    if order != start.order:
+        raise IsotrainError(
+            f"Cannot resume at batch {start.position}: the loader does not repeat the order that "
+            "it had. Keep the data set, batch size and sampler as they were, and let the sampler "
+            "draw from a generator that it holds as an attribute, or from torch's own."
+        )
+
+
+class Streamed:
+    """A stream has no indexes to divide, so the first rank reads it for all."""
+
+    def __init__(self, loader: DataLoader[Any], batch: GlobalBatch) -> None:
+        self._batch = batch
+        self._counted = (
+            type(loader).__iter__ is DataLoader.__iter__ and loader.batch_sampler is not None
+        )
+        self._loader = copy.copy(loader)
+        self._loader.worker_init_fn = WorkerStart(loader.worker_init_fn)
+        if self._counted:
+            self._loader.collate_fn = CountingCollate(loader.collate_fn)
+
+    def warm_up(self) -> None:
+        """A stream's workers start with its first epoch."""
+
+    def epoch(self, start: Start) -> Iterator[Item]:
+        data = self._batch.mesh.data
+        for count, whole in _from_first_rank(self._read(start, self._loader), self._batch):
+            selection, share = Share(count, 0, count).part(data.index, data.size)
+            try:
+                yield nests.take_rows(whole, count, selection) if data.size > 1 else whole, share, 0
+            except nests.NotRowsError as error:
+                raise IsotrainError(
+                    f"Cannot divide the loader's batch among the ranks: it holds {error}. Give "
+                    "every array and list one entry for each row, or use a data set with indexes."
+                ) from None
+
+    def _read(self, start: Start, loader: Iterable[Any]) -> Iterator[tuple[int, Any]]:
+        items = iter(loader)
+        for _ in itertools.islice(items, start.position):
+            pass
+        start.resumed()
+        for item in items:
+            yield tuple(item) if self._counted else (nests.count_rows(item) or 1, item)

@@ -1,0 +1,323 @@
+"""The facade: the few calls that a training loop makes."""
+
+from __future__ import annotations
+
+import builtins
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from os import PathLike
+from pathlib import Path
+from typing import Any, TypeVar, cast, overload
+
+import torch
+from torch import Tensor, nn, optim
+from torch.utils.data import DataLoader
+
+from isotrain import checkpoint, environment
+from isotrain.batch.context import GlobalBatch
+from isotrain.batch.loader import PreparedLoader
+from isotrain.config import Config, Precision, load
+from isotrain.errors import InputError, WarnOnce
+from isotrain.layout import Layout
+from isotrain.parallel import stepping
+from isotrain.parallel.apply import Parallelism
+from isotrain.parallel.data import clipping
+from isotrain.parallel.model import ParallelModel
+from isotrain.precision.policy import Policy
+from isotrain.runtime.job import join
+from isotrain.runtime.mesh import Mesh
+from isotrain.sharding.state import Stateful
+from isotrain.torch_internals import uncompiled, without_modes
+from isotrain.tracking import Trackers
+
+T = TypeVar("T")
+StrPath = str | PathLike[str]
+
+
+class Engine:
+    """Runs one training loop in any layout, with the numbers of one process.
+
+    An argument beats the environment, which beats the config file. Every rank makes every call.
+    """
+
+    def __init__(
+        self,
+        layout: Layout | str | None = None,
+        precision: Precision | str | None = None,
+        *,
+        config: Config | StrPath | None = None,
+        exact_random: bool = False,
+        cpu: bool = False,
+        timeout: float | None = None,
+        log_with: Any = None,
+        log_dir: StrPath | None = None,
+        global_batch: bool = True,
+    ) -> None:
+        self.config = load(config)
+        given = _first(layout, environment.setting("layout"), self.config.layout, Layout())
+        self.precision = Precision.parse(
+            _first(precision, environment.setting("precision"), self.config.precision, "fp32")
+        )
+        asked = Layout.parse(given)
+        with without_modes():
+            self._job = join(_first(timeout, self.config.timeout), cpu or self.config.cpu)
+            self._warn = WarnOnce()
+            self.mesh = Mesh(self._job, asked.resolve(self._job.size))
+            exact_random = exact_random or self.config.exact_random
+            self._batch = GlobalBatch(self.mesh, self._warn, global_batch, exact_random)
+            self._policy = Policy(self.precision, self.mesh, self._warn)
+            self._run = Parallelism(self._batch, self._policy)
+            self.checkpointer = checkpoint.Checkpointer(self.mesh)
+        self.checkpointer.register("random", self._batch.randomness)
+        if self._policy.loss_scale is not None:
+            self.checkpointer.register("precision", cast(Stateful, self._policy))
+        self._run.on_step_boundary = self.checkpointer.at_step_boundary
+        self._prepared: dict[int, tuple[Any, Any]] = {}
+        self._syncing = True
+        self._trackers = Trackers(
+            _first(log_with, self.config.log_with),
+            _first(log_dir, self.config.log_dir),
+            self.is_main_process,
+        )
+        if self.is_main_process:
+            self.config.announce(loop_is_applied=not global_batch)
+        self._run.watch()
+
+    @property
+    def device(self) -> torch.device:
+        return self._job.device
+
+    @property
+    def layout(self) -> Layout:
+        """The layout in force. A `zero` that was left out is filled in by the first optimizer."""
+        layout, optimizers = self.mesh.layout, self._run.optimizers
+        if layout.zero is None and optimizers:
+            return dataclasses.replace(layout, zero=int(optimizers[0].shards))
+        return layout
+
+    @property
+    def process_index(self) -> int:
+        return self._job.rank
+
+    @property
+    def num_processes(self) -> int:
+        return self._job.size
+
+    @property
+    def is_main_process(self) -> bool:
+        return self._job.rank == 0
+
+    @property
+    def is_local_main_process(self) -> bool:
+        return self._job.local_rank == 0
+
+    @property
+    def step(self) -> int:
+        """The steps that the first prepared optimizer has taken."""
+        return self._run.step
+
+    @step.setter
+    def step(self, value: int) -> None:
+        self._run.step = value
+
+    @overload
+    def prepare(self, only: T, /, *, plan: Mapping[str, str] | None = None) -> T: ...
+
+    @overload
+    def prepare(self, *objects: Any, plan: Mapping[str, str] | None = None) -> Any: ...
+
+    def prepare(self, *objects: Any, plan: Mapping[str, str] | None = None) -> Any:
+        """Take in models, optimizers, loaders and schedulers, and return them in the same order.
+
+        Models and optimizers are changed in place. `plan` overrides the roles that tensor
+        parallelism infers, by module name pattern.
+        """
+        new = [item for item in objects if item is not None and id(item) not in self._prepared]
+        if plan and not any(isinstance(item, nn.Module) for item in new):
+            raise InputError("plan= describes a model, but this call to prepare has no new one.")
+        with without_modes():
+            self.mesh.rollcall.meet(f"prepare({', '.join(type(item).__name__ for item in new)})")
+            # Models first: an optimizer needs to know where its parameters went.
+            for item in sorted(new, key=lambda item: not isinstance(item, nn.Module)):
+                if id(item) not in self._prepared:
+                    result = self._prepare(item, plan)
+                    self._prepared[id(item)] = self._prepared[id(result)] = item, result
+        self._run.watch()
+        results = tuple(item if item is None else self._prepared[id(item)][1] for item in objects)
+        return results[0] if len(results) == 1 else results
+
+    def _prepare(self, item: Any, plan: Mapping[str, str] | None) -> Any:
+        if isinstance(item, nn.Module):
+            if not any(uncompiled(item) is model.module for model in self._run.models):
+                self.checkpointer.models.append(self._run.add_model(uncompiled(item), plan))
+        elif isinstance(item, optim.Optimizer):
+            self.checkpointer.optimizers.append(self._run.add_optimizer(item))
+        elif isinstance(item, DataLoader):
+            item = PreparedLoader(item, self._batch, self._run)
+            self.checkpointer.register("loader", item)
+        elif hasattr(item, "optimizer") and hasattr(item, "state_dict"):
+            self.checkpointer.register("scheduler", item)
+        else:
+            raise InputError(
+                f"prepare takes models, optimizers, DataLoaders and schedulers, not a "
+                f"{type(item).__name__}. Wrap data in a DataLoader, and pass other state to "
+                "register_for_checkpointing."
+            )
+        return item
+
+    def backward(self, loss: Tensor, weight: Tensor | float | None = None, **kwargs: Any) -> Tensor:
+        """Add the gradient of the global batch's loss to the weights', and return that loss.
+
+        `weight=n` declares that `loss` is a mean over `n` things on this rank.
+        """
+        layout = self.mesh.layout
+        if (layout.micro > 1 and layout.pp == 1) or layout.schedule not in (None, "gpipe"):
+            key = f"schedule={layout.schedule}" if layout.pp > 1 else f"micro={layout.micro}"
+            self._warn(
+                "plain loop",
+                f"{key} has no effect on engine.backward, which gets a loss that is already "
+                "computed. Use engine.forward_backward(loss_fn, batch).",
+            )
+        return self._noted(stepping.backward(self._run, loss, weight, self._syncing, **kwargs))
+
+    def forward_backward(self, loss_fn: stepping.LossFunction, batch: Any) -> Tensor:
+        """Run `loss_fn(part)` and its backward pass over the micro-batches; return the global loss.
+
+        `loss_fn` returns a loss, or a pair of a loss and its `weight`. It may be called more than
+        once for a part, so it should have no side effects.
+        """
+        return self._noted(stepping.forward_backward(self._run, loss_fn, batch, self._syncing))
+
+    def _noted(self, loss: Tensor) -> Tensor:
+        self._run.at_boundary = False
+        if self._run.closure_losses is not None:
+            self._run.closure_losses.append(loss)
+        return loss
+
+    @contextmanager
+    def no_sync(self, model: nn.Module | None = None) -> Iterator[None]:
+        """Put off summing gradients over ranks, for all models, where they are not sharded."""
+        before, self._syncing = self._syncing, False
+        try:
+            yield
+        finally:
+            self._syncing = before
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        """The precision that models run in, for code outside them."""
+        return self._policy.autocast()
+
+    @property
+    def step_was_skipped(self) -> bool:
+        """Whether an overflow under fp16 made the latest optimizer step do nothing."""
+        return self._policy.step_was_skipped
+
+    def clip_grad_norm_(
+        self,
+        parameters: Tensor | Iterable[Tensor],
+        max_norm: float,
+        norm_type: float = 2.0,
+        error_if_nonfinite: bool = False,
+    ) -> Tensor:
+        """As in torch, over the whole gradient. Returns the norm before clipping."""
+        if self._run.reducer is None:
+            return nn.utils.clip_grad_norm_(parameters, max_norm, norm_type, error_if_nonfinite)
+        with self._whole_gradients("clip_grad_norm_"):
+            return clipping.clip_norm(parameters, max_norm, float(norm_type), error_if_nonfinite)
+
+    def clip_grad_value_(self, parameters: Tensor | Iterable[Tensor], clip_value: float) -> None:
+        """As in torch, over the whole gradient."""
+        with self._whole_gradients("clip_grad_value_"):
+            clipping.clip_value(parameters, clip_value)
+
+    @contextmanager
+    def _whole_gradients(self, call: str) -> Iterator[None]:
+        with without_modes(), torch.no_grad():
+            self.mesh.rollcall.meet(call)
+            if self._run.reducer is not None:
+                self._run.reducer.flush()
+            yield
+
+    def gather(self, value: T) -> T:
+        """The global batch's rows, in order, once each. Gradients flow back through it.
+
+        Takes tensors, lists of objects, and nests of both. A sum or a mean over rows, such as an
+        evaluation loss, comes back as its value over the global batch, without a gradient.
+        """
+        gathered: T = self._batch.gather(value)
+        return gathered
+
+    def get_state_dict(self, model: nn.Module) -> dict[str, Tensor]:
+        """Whole tensors on the CPU, on the main process; elsewhere an empty dict."""
+        with without_modes():
+            return checkpoint.whole_state_dict(self._model(model), self.mesh)
+
+    def save_model(self, model: nn.Module, dir: StrPath) -> None:
+        """Write the model in Hugging Face's layout, as sharded safetensors."""
+        with without_modes():
+            checkpoint.save_model(self._model(model), self.mesh, dir)
+
+    def load_weights(self, model: nn.Module, path: StrPath, strict: bool = True) -> list[str]:
+        """Load weights from any supported format, or a Hub name. Each rank reads only its part.
+
+        With `strict=False`, weights that the source lacks keep their values; their names are
+        returned. A model that is not yet prepared is prepared first.
+        """
+        self.prepare(model)
+        with without_modes():
+            return checkpoint.load_weights(self._model(model), self.mesh, path, strict=strict)
+
+    def save_state(self, root: StrPath, keep: int | None = None, blocking: bool = True) -> Path:
+        """Write `root/step-NNNNNNNN` atomically, then delete all but the newest `keep`."""
+        with without_modes():
+            return self.checkpointer.save(root, self.step, keep, blocking)
+
+    def load_state(self, path: StrPath, missing_ok: bool = False) -> Path | None:
+        """Resume from one checkpoint, or from the newest whole one under a root, in any layout."""
+        with without_modes():
+            self._run.adopt_loose_parameters()
+            loaded = self.checkpointer.load(path, missing_ok)
+        if loaded is not None and self.checkpointer.loaded_step is not None:
+            self.step = self.checkpointer.loaded_step
+        return loaded
+
+    def register_for_checkpointing(self, *objects: Stateful) -> None:
+        """Save and load these too. Each needs `state_dict` and `load_state_dict`."""
+        for item in objects:
+            if not (hasattr(item, "state_dict") and hasattr(item, "load_state_dict")):
+                raise InputError(f"A {type(item).__name__} lacks state_dict or load_state_dict.")
+        for item in objects:
+            if id(item) not in self._prepared:
+                self.checkpointer.register("object", item)
+
+    def _model(self, model: nn.Module) -> ParallelModel:
+        """A prepared model, a part of one, or one that is whole on every rank."""
+        module = uncompiled(model)
+        found = (prepared for prepared in self._run.models if prepared.module is module)
+        return next(found, None) or ParallelModel(module, self._run)
+
+    def print(self, *values: Any, **options: Any) -> None:
+        """`print`, on the main process only."""
+        if self.is_main_process:
+            builtins.print(*values, **options)
+
+    def log(self, values: Mapping[str, Any], step: int | None = None) -> None:
+        """Send values to the trackers, at `step` or else at `engine.step`."""
+        self._trackers.log(values, self.step if step is None else step)
+
+    def wait_for_everyone(self) -> None:
+        self.mesh.rollcall.meet("wait_for_everyone")
+
+    @contextmanager
+    def main_process_first(self) -> Iterator[None]:
+        """The other ranks enter once the main process has left, say to find its downloads."""
+        if not self.is_main_process:
+            self.mesh.rollcall.meet("main_process_first")
+        yield
+        if self.is_main_process:
+            self.mesh.rollcall.meet("main_process_first")
+
+
+def _first(*choices: Any) -> Any:
+    return next((choice for choice in choices if choice is not None), None)

@@ -1,0 +1,279 @@
+"""The user's own optimizer, stepping only this rank's elements."""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, optim
+
+from isotrain.errors import IsotrainError
+from isotrain.parallel.data.reducer import elements
+from isotrain.parallel.data.slots import Slot
+from isotrain.parallel.data.store import Store
+from isotrain.sharding.sharded import Sharded, local_elements
+from isotrain.sharding.spread import Spread
+from isotrain.sharding.wrapper import Function
+from isotrain.torch_internals import without_modes
+
+# These update each element from that element alone, so any part of a parameter can be stepped.
+_ELEMENTWISE = (
+    *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
+    *(optim.Adagrad, optim.Adadelta, optim.RMSprop, optim.Rprop, optim.ASGD),
+)
+
+
+class Run(Protocol):
+    """What an optimizer needs from the rest of the run."""
+
+    store: Store | None
+
+    def parameter_names(self) -> dict[int, str]: ...
+
+    def before_step(self, optimizer: ParallelOptimizer) -> bool:
+        """Get the gradients ready, and say whether to take the step."""
+        ...
+
+    def after_step(self, optimizer: ParallelOptimizer) -> None: ...
+
+    def global_closure(self, closure: Callable[[], Any]) -> Any: ...
+
+
+class ParallelOptimizer:
+    """Outside `step`, the optimizer holds the user's parameters, and its state has their shapes.
+
+    During `step` it holds stand-ins: plain flat tensors if it is elementwise, and otherwise
+    `Sharded` ones, on which any algorithm gives one process's result.
+    """
+
+    def __init__(self, optimizer: optim.Optimizer, run: Run) -> None:
+        self.optimizer, self._run, self._store = optimizer, run, run.store
+        kind = type(optimizer)
+        self._elementwise = any(kind.step is known.step for known in _ELEMENTWISE)
+        self.shards = self._elementwise or getattr(kind, "shards_exactly", False)
+        if self._store is None:
+            optimizer.register_step_post_hook(lambda *_: run.after_step(self))
+            return
+        layout = self._store.mesh.layout
+        self.shards = (
+            self.shards or layout.zero is not None or layout.replicas > 1
+        ) and layout.zero != 0
+        self._refuse_what_cannot_be_exact()
+        self._inner_step = optimizer.step
+
+        @functools.wraps(self._inner_step)
+        def step(
+            _: optim.Optimizer, closure: Callable[[], Any] | None = None, **kwargs: Any
+        ) -> Any:
+            return self._step(closure, **kwargs)
+
+        # A bound method, which is what schedulers expect to find and wrap.
+        optimizer.step = types.MethodType(step, optimizer)  # type: ignore[method-assign]
+
+    def all_parameters(self) -> list[Tensor]:
+        return [p for group in self.optimizer.param_groups for p in group["params"]]
+
+    def _refuse_what_cannot_be_exact(self) -> None:
+        assert self._store is not None
+        layout, name = self._store.mesh.layout, type(self.optimizer).__name__
+        if isinstance(self.optimizer, optim.SparseAdam):
+            raise IsotrainError(
+                f"{name} needs sparse gradients, which cannot be summed over ranks. Use Adam, with "
+                "sparse=False in the embedding."
+            )
+        cut = layout.tp > 1 or layout.pp > 1 or layout.ep > 1
+        if isinstance(self.optimizer, optim.LBFGS) and (cut or (self.shards and layout.dp != 1)):
+            raise IsotrainError(
+                f"{name} works on all parameters as one vector, so it cannot be sharded. Use a "
+                "layout with zero=0, and without tp, pp or ep."
+            )
+        if any(group.get("differentiable") for group in self.optimizer.param_groups):
+            raise IsotrainError(f"{name} cannot be differentiable=True in a parallel layout.")
+
+    def _step(self, closure: Callable[[], Any] | None, **kwargs: Any) -> Any:
+        assert self._store is not None
+        loss = None
+        if isinstance(self.optimizer, optim.LBFGS) and closure is not None:
+            # It calls the closure many times, and must see the same loss on every rank.
+            loss = self._inner_step(functools.partial(self._run.global_closure, closure))
+        elif closure is not None and not self._elementwise:
+            raise IsotrainError(
+                f"{type(self.optimizer).__name__} cannot take a closure in a parallel layout. Run "
+                "the forward and backward passes first, then call step()."
+            )
+        else:
+            if closure is not None:
+                with torch.enable_grad():
+                    loss = self._run.global_closure(closure)
+            with without_modes(), torch.no_grad():
+                if not self._run.before_step(self):
+                    # Schedulers warn if they are stepped before their optimizer ever was.
+                    self.optimizer._opt_called = True  # type: ignore[attr-defined]
+                    return loss
+                with self._standing_in() as stepped:
+                    self._inner_step(**kwargs)
+                self._store.publish(dict.fromkeys(slot.bucket for slot in stepped))
+        self._run.after_step(self)
+        return loss
+
+    def _spread(self, parameter: Tensor) -> tuple[Slot, Spread] | None:
+        """How the optimizer's work on a parameter is divided, if it is."""
+        if self._store is None or (slot := self._store.slot_of(parameter)) is None:
+            return None
+        divides = self.shards or slot.bucket.separate or slot.bucket.shards_gradients
+        spread = slot.divided if divides else slot.held
+        return None if slot.is_plain and spread.shards.size == 1 else (slot, spread)
+
+    @contextmanager
+    def _standing_in(self) -> Iterator[list[Slot]]:
+        """Swap the stand-ins in, and yield the slots whose shards are about to change."""
+        assert self._store is not None
+        optimizer = self.optimizer
+        groups, state = [dict(group) for group in optimizer.param_groups], optimizer.state
+        optimizer.state = defaultdict(dict)
+        stand_ins: list[tuple[Tensor, Tensor, Spread | None]] = []
+        stepped = []
+        try:
+            for group in optimizer.param_groups:
+                parameters, group["params"] = group["params"], []
+                for parameter in parameters:
+                    stand_in, spread = parameter, None
+                    if (place := self._spread(parameter)) is not None:
+                        slot, spread = place
+                        self._store.check_in_place(slot)
+                        stand_in = self._stand_in(slot, spread)
+                        stepped += [slot] * (parameter.grad is not None and spread is slot.divided)
+                    if parameter in state:
+                        optimizer.state[stand_in] = self._inward(
+                            state[parameter], parameter, spread
+                        )
+                    group["params"].append(stand_in)
+                    stand_ins.append((parameter, stand_in, spread))
+                self._choose_fused(group)
+            yield stepped
+        finally:
+            for parameter, stand_in, spread in stand_ins:
+                if stand_in in optimizer.state:
+                    state[parameter] = self._outward(optimizer.state[stand_in], stand_in, spread)
+            for group, before in zip(optimizer.param_groups, groups, strict=True):
+                group.update({key: before[key] for key in ("params", "fused") if key in before})
+            optimizer.state = state
+
+    def _stand_in(self, slot: Slot, spread: Spread) -> Tensor:
+        whole_piece = spread is not slot.divided
+        weights = slot.bucket.whole[slot.within_bucket] if whole_piece else slot.own_weights
+        stand_in = weights if self._elementwise else _Stepped(weights, spread)
+        if (gradient := slot.parameter.grad) is not None:
+            flat = elements(gradient, spread)
+            stand_in.grad = flat if self._elementwise else _Stepped(flat, spread)
+        return stand_in
+
+    def _inward(self, entries: dict[str, Any], parameter: Tensor, spread: Spread | None) -> Any:
+        if spread is None:
+            return entries
+        converted = dict(entries)
+        for key, value in entries.items():
+            if _follows(parameter, key, value) and not (
+                isinstance(value, Sharded) and value.spread is spread
+            ):
+                # State from before prepare, or from the optimizer's own load_state_dict.
+                own = elements(value, spread).to(parameter.device, copy=True)
+                converted[key] = Sharded(own, spread)
+        if not self._elementwise:
+            return converted
+        return {key: local_elements(value) for key, value in converted.items()}
+
+    def _outward(self, entries: dict[str, Any], stand_in: Tensor, spread: Spread | None) -> Any:
+        if spread is None or not self._elementwise:
+            return entries
+        return {
+            key: Sharded(value, spread) if _follows(stand_in, key, value) else value
+            for key, value in entries.items()
+        }
+
+    def _choose_fused(self, group: dict[str, Any]) -> None:
+        left_to_torch = group.get("fused", False) is None and group.get("foreach") is None
+        if isinstance(self.optimizer, optim.Adam) and self._elementwise and left_to_torch:
+            tensors = group["params"]
+            if (
+                all(p.is_floating_point() and p.is_contiguous() for p in tensors)
+                and not group["capturable"]
+            ):
+                group["fused"] = True
+                for p in tensors:
+                    # The fused kernels keep their step counts beside the weights.
+                    if (entries := self.optimizer.state.get(p)) and entries[
+                        "step"
+                    ].device != p.device:
+                        entries["step"] = entries["step"].to(p.device, torch.float32)
+
+    def parameters(self) -> list[dict[str, Tensor]]:
+        names = self._run.parameter_names()
+        return [{names[id(p)]: p for p in group["params"]} for group in self.optimizer.param_groups]
+
+    def state(self) -> dict[str, dict[str, Any]]:
+        names, state = self._run.parameter_names(), self.optimizer.state
+        return {names[id(p)]: state[p] for p in self.all_parameters() if state.get(p)}
+
+    def clear(self) -> None:
+        self.optimizer.state.clear()
+        self._by_name = {name: p for group in self.parameters() for name, p in group.items()}
+
+    def allocate(self, name: str, key: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        parameter = self._by_name[name]
+        group = next(
+            g for g in self.optimizer.param_groups if any(p is parameter for p in g["params"])
+        )
+        on_host = key == "step" and not (group.get("fused") or group.get("capturable"))
+        device = "cpu" if on_host else parameter.device
+        place = self._spread(parameter)
+        if (
+            place is not None
+            and tuple(shape) == parameter.shape
+            and (shape or key not in _COUNTERS)
+        ):
+            spread = place[1]
+            value: Tensor = Sharded(
+                torch.empty(spread.stop - spread.start, dtype=dtype, device=device), spread
+            )
+        else:
+            value = torch.empty(shape, dtype=dtype, device=device)
+        self.assign(name, key, value)
+        return value
+
+    def assign(self, name: str, key: str, value: Any) -> None:
+        self.optimizer.state[self._by_name[name]][key] = value
+
+    def loaded(self) -> None:
+        if self._store is not None:
+            self._store.before_edit()
+
+
+# State that is one number, even beside a parameter that is one number too.
+_COUNTERS = frozenset({"step", "mu_product", "eta", "mu"})
+
+
+def _follows(parameter: Tensor, key: str, value: Any) -> bool:
+    """Whether an entry of the state has a value for each element of the parameter."""
+    scalar = parameter.ndim == 0 and key in _COUNTERS
+    return isinstance(value, Tensor) and value.shape == parameter.shape and not scalar
+
+
+class _Stepped(Sharded):
+    """A stand-in for an optimizer that isotrain does not know."""
+
+    @classmethod
+    def handle(
+        cls, name: str, func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        if name in ("data_ptr", "untyped_storage", "storage"):
+            raise IsotrainError(
+                "This optimizer reads its parameters' memory directly, so it cannot step sharded "
+                "ones. Use a layout with zero=0, and without tp, pp or ep."
+            )
+        return Sharded.handle(name, func, args, kwargs)

@@ -1,0 +1,73 @@
+"""A parameter of which this rank stores only a part."""
+
+from __future__ import annotations
+
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from isotrain.errors import IsotrainError
+from isotrain.parallel.data.slots import Slot
+from isotrain.sharding.sharded import Sharded
+from isotrain.sharding.wrapper import Function
+from isotrain.torch_internals import tree_leaves, tree_map_only
+
+_ABOUT_STORAGE = frozenset({"detach", "data", "data_ptr", "untyped_storage", "repr", "format"})
+
+
+class Lender(Protocol):
+    @property
+    def in_forward(self) -> bool: ...
+
+    def lend(self, slot: Slot) -> Tensor:
+        """The parameter as something to compute with, whose gradient reaches its piece."""
+        ...
+
+    def before_edit(self) -> None: ...
+
+
+class ShardedParameter(Sharded):
+    """The user's own parameter object, changed in place so that every reference stays good.
+
+    Inside its block, modules see the piece instead. Used anywhere else, as by an L2 penalty, it is
+    lent for that one operation.
+    """
+
+    slot: Slot
+    lender: Lender
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return nn.Parameter(self.whole(), self.requires_grad)
+
+    @classmethod
+    def handle(
+        cls, name: str, func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        parameters = [x for x in tree_leaves((args, kwargs)) if isinstance(x, ShardedParameter)]
+        lender = parameters[0].lender
+        if name.startswith("register_"):
+            slot = parameters[0].slot
+            if slot.is_cut or name != "register_hook":
+                raise IsotrainError(
+                    f"A hook on {slot.name!r} would see only a part of its gradient. Change "
+                    "p.grad after engine.backward instead."
+                )
+            return slot.piece.register_hook(*args[1:])
+        needs_gradient = torch.is_grad_enabled() and any(p.requires_grad for p in parameters)
+        first = args[0] if args else next(iter(kwargs.values()))
+        edits = name.endswith("_") and isinstance(first, Sharded | list)
+        unchanged = (
+            name == "to"
+            and not lender.in_forward
+            and func(first.local, *args[1:], **kwargs) is first.local
+        )
+        if (needs_gradient or lender.in_forward) and not (
+            edits or unchanged or name in _ABOUT_STORAGE
+        ):
+            lent = tree_map_only(ShardedParameter, lambda p: p.lender.lend(p.slot), (args, kwargs))
+            return func(*lent[0], **lent[1])
+        if unchanged:
+            return first
+        lender.before_edit()
+        return Sharded.handle(name, func, args, kwargs)

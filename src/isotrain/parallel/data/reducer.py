@@ -1,0 +1,353 @@
+"""Sum gradients over the data ranks while the backward pass runs, and publish them as `p.grad`."""
+
+from __future__ import annotations
+
+import operator
+import zlib
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from isotrain.batch.objective import Seeds
+from isotrain.errors import IsotrainError, WarnOnce
+from isotrain.parallel.data.graph import Graph, walk
+from isotrain.parallel.data.slots import Bucket, Slot
+from isotrain.parallel.data.store import Store
+from isotrain.precision.policy import Policy
+from isotrain.runtime.group import Pending
+from isotrain.sharding.sharded import Sharded
+from isotrain.sharding.spread import Spread
+from isotrain.sharding.wrapper import Function, Wrapper
+from isotrain.torch_internals import (
+    foreach,
+    make_wrapper,
+    run_backward,
+    tree_map_only,
+    without_modes,
+)
+
+# Under zero=2 and 3, each reduction in flight holds a whole bucket of gradients.
+_IN_FLIGHT = 4
+
+
+def elements(tensor: Tensor, spread: Spread) -> Tensor:
+    """This rank's flat elements, under `spread`, of a tensor that may be spread another way."""
+    if not isinstance(tensor, Sharded):
+        return spread.select(tensor)
+    if tensor.spread is spread:
+        return tensor.local
+    if tensor.spread.regions == spread.regions and tensor.spread.shards.size == 1:
+        return tensor.local[spread.start : spread.stop]
+    return spread.select(tensor.whole())
+
+
+@dataclass
+class _Reduction:
+    slots: list[Slot]
+    result: Tensor
+    pending: Pending
+
+
+class Reducer:
+    """One `accumulating` block spans a user's call, and holds one `run` for each micro-batch.
+
+    A gradient moves from its piece, where autograd adds it up, to `_summed`, and then to `p.grad`.
+    """
+
+    def __init__(self, store: Store, warn: WarnOnce, policy: Policy) -> None:
+        self._store, self._mesh, self._warn = store, store.mesh, warn
+        store.on_gradient = self._arrived
+        # fp16's loss scale. Gradients are published without it.
+        self.loss_scale = policy.loss_scale
+        self._policy = policy
+        self._running = False
+        self._earlier: dict[Slot, Tensor] = {}
+        self._unsummed: dict[Slot, Tensor] = {}
+        self._summed: dict[Slot, Tensor] = {}
+        self._adds_to_earlier = False
+        self._holding_back = False
+        self._queue: deque[tuple[list[Slot], set[Slot]]] = deque()
+        self._awaited: dict[Slot, set[Slot]] = {}
+        self._in_flight: deque[_Reduction] = deque()
+        self._stages = self._mesh.along("pp", "pp")
+        self._host_stages = self._mesh.along("control", "pp", host=True)
+
+    @contextmanager
+    def accumulating(self, rescaled: bool = False) -> Iterator[None]:
+        """Set `p.grad` aside, so that autograd starts afresh. End with `publish` or `hold_back`."""
+        with without_modes():
+            for slot in self._store.slots:
+                self._set_aside(slot)
+        self._holding_back = False
+        self._adds_to_earlier = not rescaled and self.loss_scale is None and self._stages.size == 1
+        try:
+            yield
+        except BaseException:
+            self._in_flight.clear()
+            self._summed.clear()
+            for slot in self._store.slots:
+                slot.piece.grad = None
+                slot.parameter.grad = self._earlier.pop(slot, None)
+            raise
+
+    def run(
+        self, seeds: Seeds, last: bool, retain_graph: bool = False, inputs: Sequence[Tensor] = ()
+    ) -> None:
+        """One backward pass. Gradients are summed over ranks if they are sharded, or if `last`."""
+        reducing = last or self._store.stage >= 2
+        residency = self._store.residency
+        with without_modes():
+            roots, gradients = [root for root, _ in seeds], [gradient for _, gradient in seeds]
+            inputs = [slot.piece if (slot := self._store.slot_of(x)) else x for x in inputs]
+            if inputs:
+                residency.pin()
+            graph = walk(roots)
+            arrivals = self._arrivals(graph, inputs)
+            graph.nodes.sort(key=operator.itemgetter(0))
+            hooks, unit_order = residency.arm(graph.nodes)
+            del graph
+            if reducing:
+                self._plan(arrivals, unit_order)
+        self._running = True
+        try:
+            if roots:
+                with self._policy.backward():
+                    run_backward(roots, gradients, retain_graph, inputs)
+        finally:
+            self._running = False
+            self._awaited.clear()
+            for hook in hooks:
+                hook.remove()
+        with without_modes():
+            while self._queue:
+                self._start(self._queue.popleft()[0])
+            if reducing:
+                self._sweep()
+            residency.reset()
+
+    def publish(self, factor: Tensor | None = None) -> None:
+        """Add the summed gradients, times `factor`, to `p.grad`."""
+        with without_modes():
+            while self._in_flight:
+                self._finish(self._in_flight.popleft())
+            if self._stages.size > 1:
+                self._join_stages()
+            if self.loss_scale is not None:
+                factor = (1 if factor is None else factor) / self.loss_scale
+            if factor is not None and self._summed:
+                foreach("mul_")(list(self._summed.values()), factor)
+            for slot, flat in self._summed.items():
+                if slot in self._earlier:
+                    self._add_to_earlier(slot, flat)
+                else:
+                    slot.parameter.grad = _as_gradient(slot, flat)
+            for slot, gradient in self._earlier.items():
+                slot.parameter.grad = gradient
+            self._summed.clear()
+            self._earlier.clear()
+
+    @property
+    def can_hold_back(self) -> bool:
+        return self._store.stage < 2 and self._stages.size == 1
+
+    def hold_back(self) -> None:
+        """Leave the gradients unsummed, behind a stand-in that sums them if it is read."""
+        with without_modes():
+            for slot in self._store.slots:
+                if slot.piece.grad is not None:
+                    self._unsummed[slot], slot.piece.grad = slot.piece.grad, None
+                    slot.parameter.grad = _Unsummed.of(slot, self)
+                elif slot in self._earlier:
+                    slot.parameter.grad = self._earlier.pop(slot)
+        self._holding_back = True
+
+    def flush(self) -> None:
+        """Sum what `hold_back` left."""
+        if self._holding_back:
+            with self.accumulating():
+                self.run([], last=True)
+                self.publish()
+
+    def _set_aside(self, slot: Slot) -> None:
+        gradient, unsummed = slot.parameter.grad, self._unsummed.pop(slot, None)
+        if gradient is not None:
+            slot.parameter.grad = None
+        if isinstance(gradient, _Unsummed):
+            slot.piece.grad = unsummed
+        elif gradient is not None:
+            self._earlier[slot] = gradient
+        elif unsummed is not None:
+            self._earlier.pop(slot, None)
+
+    def _arrivals(self, graph: Graph, inputs: Sequence[Tensor]) -> dict[Slot, int]:
+        """The slots that will get a gradient, each with a number that falls as time goes on."""
+        wanted, arrivals = {id(tensor) for tensor in inputs}, {}
+        for number, leaf in graph.leaves:
+            slot = self._store.slot_of(leaf)
+            if wanted and id(leaf) not in wanted:
+                continue
+            if slot is not None and leaf is not slot.piece:
+                raise IsotrainError(
+                    f"{slot.name!r} is sharded, and goes into a custom autograd function outside "
+                    "its own module's forward. Pass `p.clone()` there instead of `p`."
+                )
+            if slot is not None:
+                arrivals[slot] = number
+            elif isinstance(leaf, nn.Parameter) and self._mesh.job.size > 1:
+                self._warn(
+                    "unprepared parameter",
+                    f"The loss depends on a parameter of shape {tuple(leaf.shape)} that is in no "
+                    "prepared model or optimizer, so its gradient covers this rank's rows only. "
+                    "Pass its model or optimizer to engine.prepare, or freeze it.",
+                )
+        return arrivals
+
+    def _plan(self, arrivals: dict[Slot, int], unit_order: list[int]) -> None:
+        """If all ranks will get the same gradients in the same order, reduce them as they come."""
+        waiting = [slot for slot in self._store.slots if slot.piece.grad is not None]
+        groups = _by_bucket({*arrivals, *waiting})
+        groups.sort(key=lambda slots: -min(arrivals.get(slot, 1 << 62) for slot in slots))
+        order = [[(slot.index, slot in arrivals) for slot in slots] for slots in groups]
+        code = zlib.crc32(repr((order, unit_order)).encode())
+        codes = self._mesh.rollcall.meet_data("the backward pass", [code])
+        if all(other == [code] for other in codes):
+            for slots in groups:
+                missing = {slot for slot in slots if slot in arrivals}
+                self._queue.append((slots, missing))
+                self._awaited.update(dict.fromkeys(missing, missing))
+
+    def _arrived(self, slot: Slot) -> None:
+        if not self._running:
+            raise IsotrainError(
+                f"{slot.name!r} got a gradient from this rank's rows alone. Call "
+                "engine.backward(loss) in place of loss.backward()."
+            )
+        with without_modes():
+            if slot.piece.grad is not None and slot.piece.grad.is_sparse:
+                raise IsotrainError(
+                    f"{slot.name!r} has a sparse gradient, which cannot be summed over ranks or "
+                    "micro-batches. Build its layer with sparse=False."
+                )
+            if slot in self._awaited:
+                self._awaited.pop(slot).discard(slot)
+                while self._queue and not self._queue[0][1]:
+                    self._start(self._queue.popleft()[0])
+
+    def _sweep(self) -> None:
+        """Reduce what no plan covered: branches that differ by rank, reentrant checkpoints."""
+        left = [slot.index for slot in self._store.slots if slot.piece.grad is not None]
+        counts = self._mesh.rollcall.meet_data("the end of the backward pass", [len(left)])
+        if any(count for (count,) in counts):
+            indexes = {
+                index for some in self._mesh.host_data.gather_objects(left) for index in some
+            }
+            for slots in _by_bucket(self._store.slots[index] for index in indexes):
+                self._start(slots)
+
+    def _start(self, slots: list[Slot]) -> None:
+        bucket = slots[0].bucket
+        flat = result = bucket.take_gradients(slots)
+        if bucket.shards_gradients:
+            result = torch.empty_like(bucket.own)
+            pending = bucket.peers.shards.reduce_scatter(result, flat, wait=False)
+        else:
+            pending = bucket.peers.everyone.all_reduce(flat, wait=False)
+        self._in_flight.append(_Reduction(slots, result, pending))
+        if len(self._in_flight) > _IN_FLIGHT and (bucket.shards_gradients or self._earlier):
+            self._finish(self._in_flight.popleft())
+
+    def _finish(self, reduction: _Reduction) -> None:
+        reduction.pending.wait()
+        bucket = reduction.slots[0].bucket
+        if bucket.shards_gradients:
+            bucket.peers.replicas.all_reduce(reduction.result)
+        for slot in reduction.slots:
+            flat = reduction.result[
+                slot.within_shard if bucket.shards_gradients else slot.within_bucket
+            ]
+            if self._adds_to_earlier and slot in self._earlier:
+                self._add_to_earlier(slot, flat)
+            elif slot in self._summed:
+                self._summed[slot] += flat
+            else:
+                self._summed[slot] = flat
+
+    def _add_to_earlier(self, slot: Slot, flat: Tensor) -> None:
+        earlier = self._earlier[slot]
+        if isinstance(earlier, Sharded) and earlier.spread is _gradient_spread(slot):
+            earlier.local.add_(flat)
+        else:
+            earlier.add_(_as_gradient(slot, flat))
+
+    def _join_stages(self) -> None:
+        """Every stage learns which gradients exist, and adds up those of weights that it shares."""
+        stages, slots = self._stages, self._store.slots
+        used = torch.tensor(
+            [slot in self._summed for slot in slots], dtype=torch.int32, device="cpu"
+        )
+        self._host_stages.all_reduce(used)
+        for slot in (slot for slot, count in zip(slots, used.tolist(), strict=True) if count):
+            spread = _gradient_spread(slot)
+            if slot not in self._summed:
+                self._summed[slot] = slot.bucket.own.new_zeros(spread.stop - spread.start)
+            own, holders = self._summed[slot], sorted({s % stages.size for s in slot.stages})
+            if len(holders) == stages.size:
+                stages.all_reduce(own)
+            elif len(holders) > 1 and stages.index in holders:
+                parts = []
+                # One ordered pair at a time, so that no two ranks wait on each other.
+                for holder in holders:
+                    parts.append(own if holder == stages.index else torch.empty_like(own))
+                    if holder != stages.index:
+                        stages.receive(parts[-1], holder).wait()
+                    for peer in holders if holder == stages.index else ():
+                        if peer != holder:
+                            stages.send(own, peer).wait()
+                self._summed[slot] = torch.stack(parts).sum(0)
+
+
+def _by_bucket(slots: Iterable[Slot]) -> list[list[Slot]]:
+    groups: dict[Bucket, list[Slot]] = {}
+    for slot in sorted(slots, key=operator.attrgetter("index"), reverse=True):
+        groups.setdefault(slot.bucket, []).append(slot)
+    return list(groups.values())
+
+
+def _gradient_spread(slot: Slot) -> Spread:
+    return slot.divided if slot.bucket.shards_gradients else slot.held
+
+
+def _as_gradient(slot: Slot, flat: Tensor) -> Tensor:
+    if slot.is_cut or slot.bucket.shards_gradients:
+        return Sharded(flat, _gradient_spread(slot))
+    return flat.view(slot.shape)
+
+
+class _Unsummed(Wrapper):
+    """`p.grad` under `no_sync`: using it sums the gradients first."""
+
+    slot: Slot
+    reducer: Reducer
+
+    @classmethod
+    def of(cls, slot: Slot, reducer: Reducer) -> _Unsummed:
+        marker = make_wrapper(cls, slot.shape, slot.dtype, slot.parameter.device)
+        marker.slot, marker.reducer = slot, reducer
+        return marker
+
+    def whole(self) -> Tensor:
+        self.reducer.flush()
+        assert self.slot.parameter.grad is not None
+        return self.slot.parameter.grad
+
+    @classmethod
+    def handle(
+        cls, name: str, func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        args, kwargs = tree_map_only(_Unsummed, _Unsummed.whole, (args, kwargs))
+        return func(*args, **kwargs)

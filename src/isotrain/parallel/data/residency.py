@@ -1,0 +1,188 @@
+"""zero=3: a unit's weights are whole only while its forward or backward pass runs."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import torch
+from torch.autograd.graph import Node
+from torch.utils.hooks import RemovableHandle
+
+from isotrain.parallel.data.slots import Bucket
+from isotrain.runtime.group import Pending
+from isotrain.runtime.rollcall import RollCall
+from isotrain.torch_internals import in_backward, next_sequence_number, without_modes
+
+_FORWARD, _BACKWARD = 1, -1
+_REMEMBERED_CALLS = 1 << 16
+
+
+@dataclass(eq=False)
+class Unit:
+    """The buckets of one block, or of what a model has outside its blocks."""
+
+    buckets: list[Bucket]
+    neighbours: dict[int, Unit] = field(default_factory=dict)
+    services: dict[tuple[int, bool], int] = field(default_factory=dict)
+    pending: list[Pending] = field(default_factory=list)
+    filled: bool = False
+    holds: int = 0
+
+    def fill(self) -> None:
+        self.pending += [bucket.gather() for bucket in self.buckets]
+        self.filled = True
+
+    def wait(self) -> None:
+        while self.pending:
+            self.pending.pop(0).wait()
+
+    def free(self) -> None:
+        if self.filled and not self.holds:
+            self.wait()
+            self.filled = False
+            for bucket in self.buckets:
+                bucket.free()
+
+
+@dataclass
+class _Call:
+    """The autograd nodes numbered `start` up to `stop` need these units' weights."""
+
+    start: int
+    stop: int
+    units: Sequence[Unit]
+
+
+class Residency:
+    """Gathers go through the roll call, so a rank may run a block that the others skip."""
+
+    def __init__(self, rollcall: RollCall) -> None:
+        self._rollcall = rollcall
+        self._units: list[Unit] = []
+        self._calls: list[_Call] = []
+        # Filled ahead of need, or kept because the next use is near.
+        self._spare: set[Unit] = set()
+        self._borrowed: Unit | None = None
+        self._recomputed: Sequence[Unit] = ()
+        self._pinned = False
+
+    def add(self, buckets: list[Bucket], previous: Unit | None) -> Unit:
+        """A unit, which is prefetched during the forward pass of `previous`, and the reverse."""
+        unit = Unit(buckets)
+        if previous is not None:
+            previous.neighbours[_FORWARD], unit.neighbours[_BACKWARD] = unit, previous
+        for key in ((way, filled) for way in (_FORWARD, 0, _BACKWARD) for filled in (False, True)):
+            unit.services[key] = self._rollcall.offer(functools.partial(self._serve, unit, *key))
+        self._units.append(unit)
+        return unit
+
+    @contextmanager
+    def hold(self, units: Sequence[Unit], keep: bool = False) -> Iterator[None]:
+        """Have the weights whole inside, and again for the backward pass of what runs inside."""
+        recomputing = in_backward()
+        self._acquire(units, 0 if recomputing else _FORWARD)
+        start = next_sequence_number()
+        try:
+            yield
+        finally:
+            if recomputing:
+                # Reentrant checkpointing runs its backward pass next, out of sight of `arm`.
+                self._release(self._recomputed)
+                self._recomputed = units
+            else:
+                self._release(units, keep and torch.is_grad_enabled())
+                if next_sequence_number() > start:
+                    self._calls.append(_Call(start, next_sequence_number(), units))
+                    if len(self._calls) > 2 * _REMEMBERED_CALLS:
+                        del self._calls[:_REMEMBERED_CALLS]
+
+    @contextmanager
+    def borrow(self, unit: Unit) -> Iterator[None]:
+        """Have a unit whole inside only. It stays until the next, for a loop over parameters."""
+        if self._borrowed not in (None, unit):
+            assert self._borrowed is not None
+            self._borrowed.free()
+        self._borrowed = unit
+        if unit.filled:
+            unit.holds += 1
+            unit.wait()
+        else:
+            self._acquire([unit], 0)
+        try:
+            yield
+        finally:
+            self._release([unit], keep=True)
+
+    def arm(self, nodes: list[tuple[int, Node]]) -> tuple[list[RemovableHandle], list[int]]:
+        """Hook a graph, given sorted, so that each call's units are whole while its nodes run.
+
+        Returns the hooks, and the order of units for the ranks to compare.
+        """
+        numbers = [number for number, _ in nodes]
+        handles, order = [], []
+        for call in reversed(self._calls if nodes and not self._pinned else []):
+            if call.stop <= numbers[0]:
+                break
+            first, end = (bisect.bisect_left(numbers, edge) for edge in (call.start, call.stop))
+            if first < end:
+                before = functools.partial(self._before_backward, call.units)
+                after = functools.partial(self._after_backward, call.units)
+                handles.append(nodes[end - 1][1].register_prehook(before))
+                handles.append(nodes[first][1].register_hook(after))
+                order += [unit.services[0, False] for unit in call.units]
+        return handles, order
+
+    def pin(self) -> None:
+        """Keep every unit whole until `reset`, for a backward pass whose order is unknown."""
+        if not self._pinned:
+            self._acquire(self._units, 0)
+        self._pinned = True
+
+    def drop_spares(self) -> None:
+        while self._spare:
+            self._spare.pop().free()
+
+    def reset(self) -> None:
+        """Free everything, after a backward pass or before the weights change."""
+        self._recomputed, self._pinned = (), False
+        self._spare.clear()
+        for unit in self._units:
+            unit.holds = 0
+            unit.free()
+
+    def _before_backward(self, units: Sequence[Unit], _: object) -> None:
+        self._acquire(units, _BACKWARD)
+
+    def _after_backward(self, units: Sequence[Unit], *_: object) -> None:
+        self._release(units)
+
+    def _acquire(self, units: Sequence[Unit], way: int) -> None:
+        with without_modes():
+            for unit in units:
+                if not unit.holds:
+                    self._rollcall.request(unit.services[way, unit.filled])
+                unit.holds += 1
+
+    def _release(self, units: Sequence[Unit], keep: bool = False) -> None:
+        with without_modes():
+            for unit in units:
+                unit.holds = max(unit.holds - 1, 0)
+                if keep:
+                    self._spare.add(unit)
+                else:
+                    unit.free()
+
+    def _serve(self, unit: Unit, way: int, filled: bool, wanted: bool, by_all: bool) -> None:
+        had_it = unit.filled
+        if not filled:
+            unit.fill()
+        if by_all and (upcoming := unit.neighbours.get(way)) is not None:
+            upcoming.fill()
+            self._spare.add(upcoming)
+        unit.wait()
+        if not wanted and not had_it:
+            unit.free()

@@ -1,0 +1,202 @@
+"""Where each parameter lives: as a piece, in a flat bucket that the data ranks divide."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+from isotrain.runtime.group import FINISHED, Group, Pending
+from isotrain.runtime.mesh import DATA_AXES, Mesh
+from isotrain.sharding.regions import Region, region_shape, take, whole_region
+from isotrain.sharding.spread import Spread
+from isotrain.torch_internals import version
+
+# A bucket's size. Accelerator links need large messages; CPU caches favour small ones.
+_BUCKET_BYTES = {"cpu": 1 << 20, "cuda": 32 << 20}
+# Matrix kernels want weights on 16-byte boundaries.
+_ALIGNMENT = 8
+
+
+@dataclass(eq=False)
+class Peers:
+    """The ranks that hold the same piece: `shards` divide it, and `replicas` repeat that."""
+
+    model: Group
+    everyone: Group
+    shards: Group
+    replicas: Group
+    weights: Group
+    alone: Group
+
+    @classmethod
+    def of(cls, mesh: Mesh, sharded: bool, experts: bool = False) -> Peers:
+        axes = tuple(axis for axis in DATA_AXES if not (experts and axis == "ep"))
+        shards = axes[1:] if sharded else ()
+        replicas = tuple(axis for axis in axes if axis not in shards)
+        return cls(
+            mesh.along("weights", *mesh.model_axes, *["ep"] * experts),
+            *(mesh.along("dp", *some, purpose="gradients") for some in (axes, shards, replicas)),
+            mesh.along("dp", *shards, purpose="weights"),
+            mesh.along("dp"),
+        )
+
+
+@dataclass(eq=False)
+class Slot:
+    """One parameter. `regions` gives each model rank's piece of it."""
+
+    name: str
+    parameter: nn.Parameter
+    peers: Peers
+    regions: tuple[Region | None, ...]
+    compute_dtype: torch.dtype
+    # The pipeline stages that use it.
+    stages: tuple[int, ...] = (0,)
+    # What modules see in place of a piece that is not the whole parameter.
+    present: Callable[[Tensor], Tensor] | None = None
+
+    index: int = field(init=False)
+    bucket: Bucket = field(init=False)
+    offset: int = field(init=False)
+    # The leaf that the forward pass computes with: the parameter itself, where that is whole.
+    piece: Tensor = field(init=False)
+    # The piece as it is, and as the data ranks divide it.
+    held: Spread = field(init=False)
+    divided: Spread = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.shape = tuple(self.parameter.shape)
+        self.dtype = self.parameter.dtype
+        self.region = self.regions[self.peers.model.index]
+        self.piece_shape = (0,) if self.region is None else region_shape(self.region)
+        self.size = math.prod(self.piece_shape)
+        self.is_cut = set(self.regions) != {whole_region(self.shape)}
+
+    @property
+    def is_plain(self) -> bool:
+        return self.piece is self.parameter
+
+    @property
+    def own_weights(self) -> Tensor:
+        """This rank's elements under `divided`, which the optimizer updates."""
+        return self.bucket.own[self.within_shard]
+
+    @property
+    def within_shard(self) -> slice:
+        first = self.offset + self.divided.start - self.bucket.shard_start
+        count = self.divided.stop - self.divided.start
+        return slice(first, first + count) if count else slice(0, 0)
+
+    @property
+    def within_bucket(self) -> slice:
+        return slice(self.offset, self.offset + self.size)
+
+
+class Bucket:
+    """Pieces laid end to end, so that one collective moves them all, with no copy.
+
+    `whole` is what the forward pass reads, and `own` is this rank's shard of the true weights. That
+    is a view of `whole`, unless `whole` is `transient` (zero=3) or of lower precision.
+    """
+
+    def __init__(self, slots: Sequence[Slot], mesh: Mesh, stage: int) -> None:
+        self.slots = list(slots)
+        self.peers = peers = slots[0].peers
+        self.dtype, compute_dtype = slots[0].dtype, slots[0].compute_dtype
+        self.shards_gradients = stage >= 2 and peers.shards.size > 1
+        self.transient = stage == 3 and peers.shards.size > 1
+        self.separate = self.transient or compute_dtype != self.dtype
+
+        end = 0
+        for slot in slots:
+            slot.bucket, slot.offset = self, -(-end // _ALIGNMENT) * _ALIGNMENT
+            end = slot.offset + slot.size
+        shard_size = -(-end // peers.shards.size)
+        self.size, self.shard_start = (
+            shard_size * peers.shards.size,
+            shard_size * peers.shards.index,
+        )
+        self._shard = slice(self.shard_start, self.shard_start + shard_size)
+        self.whole = torch.zeros(self.size, dtype=compute_dtype, device=mesh.device)
+        self.own = self.whole[self._shard]
+        if self.separate:
+            self.own = torch.zeros(shard_size, dtype=self.dtype, device=mesh.device)
+        self._gathered_version = -1
+
+        for slot in slots:
+            edges = (index * shard_size - slot.offset for index in range(peers.shards.size + 1))
+            bounds = tuple(min(max(edge, 0), slot.size) for edge in edges)
+            place = (mesh, slot.shape, peers.model, slot.regions)
+            slot.held = Spread(*place, peers.alone, (0, slot.size), peers.everyone.index == 0)
+            slot.divided = slot.held
+            if peers.shards.size > 1:
+                slot.divided = Spread(*place, peers.shards, bounds, peers.replicas.index == 0)
+
+    def view(self, slot: Slot) -> Tensor:
+        """A slot's piece. It has a version counter of its own, which gathering leaves alone."""
+        return self.whole[slot.within_bucket].view(slot.piece_shape).data
+
+    def store(self, slot: Slot, value: Tensor) -> None:
+        """Keep this rank's part of a parameter's whole value."""
+        if slot.region is not None:
+            self.view(slot).copy_(take(value, slot.region))
+        if self.separate:
+            slot.own_weights.copy_(slot.divided.select(value))
+
+    @property
+    def is_stale(self) -> bool:
+        return self.separate and version(self.own) != self._gathered_version
+
+    def gather(self) -> Pending:
+        """Start to fill `whole` from every rank's shard."""
+        if not self.size:
+            return FINISHED
+        storage = self.whole.untyped_storage()
+        if not storage.nbytes():
+            storage.resize_(self.whole.nbytes)
+        self._gathered_version = version(self.own)
+        own = self.own if self.own.dtype == self.whole.dtype else self.own.to(self.whole.dtype)
+        return self.peers.weights.all_gather(self.whole, own, wait=False)
+
+    def free(self) -> None:
+        # Autograd's saved views share this storage, and see the weights again after `gather`.
+        self.whole.untyped_storage().resize_(0)
+
+    def take_gradients(self, slots: Sequence[Slot]) -> Tensor:
+        """Move these pieces' gradients into one flat tensor that is laid out like the bucket."""
+        gradients = [slot.piece.grad for slot in slots]
+        for slot in slots:
+            slot.piece.grad = None
+        if (first := gradients[0]) is not None and first.numel() == self.size:
+            return first.to(self.dtype).contiguous().view(-1)
+        flat = self.own.new_zeros(self.size)
+        for slot, gradient in zip(slots, gradients, strict=True):
+            if gradient is not None:
+                flat[slot.within_bucket].view(slot.piece_shape).copy_(gradient)
+        return flat
+
+
+def group_for_buckets(slots: Sequence[Slot], device: torch.device) -> Iterator[list[Slot]]:
+    """Small slots of one kind share a bucket; a large one has its own, and is reduced in place."""
+    limit = _BUCKET_BYTES.get(device.type, _BUCKET_BYTES["cuda"])
+    open_groups: dict[object, list[Slot]] = {}
+    for slot in slots:
+        if slot.size * slot.dtype.itemsize >= limit // 4:
+            yield [slot]
+            continue
+        kind = (
+            slot.dtype,
+            slot.compute_dtype,
+            slot.parameter.requires_grad,
+            slot.peers,
+            slot.stages,
+        )
+        group = open_groups.setdefault(kind, [])
+        group.append(slot)
+        if sum(member.size for member in group) * slot.dtype.itemsize >= limit:
+            yield open_groups.pop(kind)
+    yield from open_groups.values()

@@ -1,0 +1,185 @@
+"""Takes parameters into buckets, and lends them to the forward pass."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from isotrain.errors import IsotrainError
+from isotrain.parallel.data.parameter import ShardedParameter
+from isotrain.parallel.data.residency import Residency, Unit
+from isotrain.parallel.data.slots import Bucket, Peers, Slot, group_for_buckets
+from isotrain.runtime.mesh import Mesh
+from isotrain.sharding.regions import whole_region
+from isotrain.torch_internals import has_gradient_hooks, mark_as_parameter, swap_contents
+
+
+def from_first_rank(tensor: Tensor, mesh: Mesh) -> Tensor:
+    """Rank 0's value, on the device: a script need not have seeded its ranks alike."""
+    value = tensor.detach().to(mesh.device).contiguous()
+    if value.numel():
+        mesh.world.broadcast(value.view(-1).view(torch.uint8))
+    return value
+
+
+class Store:
+    def __init__(self, mesh: Mesh) -> None:
+        self.mesh = mesh
+        self.stage = 1 if mesh.layout.zero is None else mesh.layout.zero
+        self.peers = Peers.of(mesh, sharded=self.stage > 0)
+        self.residency = Residency(mesh.rollcall)
+        self.slots: list[Slot] = []
+        self.forward_depth = 0
+        # Set by those who add to a slot: the gradient hook, and a pipeline's placeholder.
+        self.on_gradient: Callable[[Slot], None] = lambda slot: None
+        self.staged: Callable[[Slot, Callable[[], Tensor]], Tensor] = lambda slot, lend: lend()
+        self._by_tensor: dict[int, Slot] = {}
+        self._units: dict[Bucket, Unit] = {}
+        self._halved: list[Bucket] = []
+
+    def slot_of(self, tensor: Tensor) -> Slot | None:
+        """The slot of a parameter or of a piece."""
+        return self._by_tensor.get(id(tensor))
+
+    def add(
+        self, slots: Sequence[Slot], previous: Unit | None = None, stage: int = 3
+    ) -> Unit | None:
+        """Take in the parameters of one unit. Returns the unit if it is gathered for each use."""
+        transient = []
+        for group in group_for_buckets(slots, self.mesh.device):
+            bucket = Bucket(group, self.mesh, min(stage, self.stage))
+            for slot in group:
+                slot.piece = nn.Parameter(bucket.view(slot), requires_grad=False)
+            if bucket.transient:
+                transient.append(bucket)
+            elif bucket.separate:
+                self._halved.append(bucket)
+        # In the model's order, which is the same on every rank; the buckets are not.
+        for slot in slots:
+            self._adopt(slot)
+        for bucket in transient:
+            bucket.free()
+        if not transient:
+            return None
+        unit = self.residency.add(transient, previous)
+        self._units.update(dict.fromkeys(transient, unit))
+        return unit
+
+    def add_loose(self, parameters: Iterable[nn.Parameter], stages: tuple[int, ...]) -> None:
+        """Parameters of no model stay whole, since nothing tells when they are in use."""
+        ranks = self.peers.model.size
+        slots = [
+            Slot(
+                f"a parameter of shape {tuple(p.shape)}",
+                p,
+                self.peers,
+                (whole_region(p.shape),) * ranks,
+                p.dtype,
+                stages,
+            )
+            for p in parameters
+        ]
+        self.add(slots, stage=2)
+
+    def units_of(self, slots: Iterable[Slot]) -> list[Unit]:
+        return list(dict.fromkeys(self._units[s.bucket] for s in slots if s.bucket in self._units))
+
+    @property
+    def in_forward(self) -> bool:
+        return self.forward_depth > 0
+
+    def working(self, slot: Slot) -> Tensor:
+        """What a module computes with, while the slot's unit is held."""
+        piece = slot.piece.requires_grad_(slot.parameter.requires_grad)
+        return piece if slot.present is None else slot.present(piece)
+
+    def lend(self, slot: Slot) -> Tensor:
+        def here() -> Tensor:
+            unit = self._units.get(slot.bucket)
+            if unit is None or unit.holds:
+                return self.working(slot)
+            with self.residency.borrow(unit):
+                piece = slot.piece.requires_grad_(slot.parameter.requires_grad).clone()
+            return piece if slot.present is None else slot.present(piece)
+
+        if not self.in_forward:
+            self.refresh()
+        return self.staged(slot, here)
+
+    def before_edit(self) -> None:
+        self.residency.drop_spares()
+
+    def refresh(self) -> None:
+        """Bring half-precision weights up to date with master copies that the user has edited."""
+        self.publish(bucket for bucket in self._halved if bucket.is_stale)
+
+    def publish(self, buckets: Iterable[Bucket]) -> None:
+        """After an update of the shards, make the weights that the forward pass reads."""
+        for pending in [bucket.gather() for bucket in buckets if not bucket.transient]:
+            pending.wait()
+
+    def check_in_place(self, slot: Slot) -> None:
+        bucket = slot.bucket
+        expected = bucket.whole.data_ptr() + slot.offset * bucket.whole.itemsize
+        if slot.is_plain and slot.size and slot.parameter.data_ptr() != expected:
+            # `p.data = ...` has moved it out of its bucket.
+            if slot.parameter.shape != slot.shape or slot.parameter.dtype != slot.dtype:
+                raise IsotrainError(
+                    f"{slot.name!r} has changed its dtype or shape. Do that before prepare."
+                )
+            bucket.view(slot).copy_(slot.parameter.detach())
+            slot.parameter.data = bucket.view(slot)
+
+    def _adopt(self, slot: Slot) -> None:
+        parameter, bucket = slot.parameter, slot.bucket
+        wrapped = slot.is_cut or bucket.separate
+        on_gradient, on_accumulation = has_gradient_hooks(parameter)
+        if on_accumulation or (on_gradient and wrapped):
+            raise IsotrainError(
+                f"The hook on {slot.name!r} would see only a part of its gradient. Use p.grad "
+                "after engine.backward instead."
+            )
+        if not parameter.is_meta:
+            bucket.store(slot, from_first_rank(parameter, self.mesh))
+        elif parameter.is_floating_point():
+            # So that a weight which nothing initialises or loads cannot pass unnoticed.
+            bucket.view(slot).fill_(math.nan)
+            slot.own_weights.fill_(math.nan)
+
+        parameter.grad = None
+        if wrapped:
+            whole_piece = bucket.whole[slot.within_bucket]
+            place = (
+                (slot.own_weights, slot.divided) if bucket.separate else (whole_piece, slot.held)
+            )
+            replacement = ShardedParameter(*place).requires_grad_(parameter.requires_grad)
+            vars(replacement).update(vars(parameter), slot=slot, lender=self)
+            mark_as_parameter(replacement)
+            swap_contents(parameter, replacement)
+        else:
+            if parameter.is_meta:
+                vars(slot.piece).update(vars(parameter))
+                swap_contents(parameter, slot.piece.requires_grad_(parameter.requires_grad))
+            else:
+                parameter.data = bucket.view(slot)
+            slot.piece = parameter
+
+        if slot.dtype.is_floating_point or slot.dtype.is_complex:
+            # Frozen weights get the hook too, in case they are unfrozen later.
+            trainable = parameter.requires_grad
+            slot.piece.requires_grad_(True).register_post_accumulate_grad_hook(_Arrival(self, slot))
+            slot.piece.requires_grad_(trainable)
+        slot.index = len(self.slots)
+        self.slots.append(slot)
+        self._by_tensor[id(parameter)] = self._by_tensor[id(slot.piece)] = slot
+
+
+class _Arrival:
+    def __init__(self, store: Store, slot: Slot) -> None:
+        self._store, self._slot = store, slot
+
+    def __call__(self, _: Tensor) -> None:
+        self._store.on_gradient(self._slot)

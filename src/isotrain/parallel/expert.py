@@ -1,0 +1,188 @@
+"""Expert parallelism: each of `ep` ranks keeps some experts, and tokens travel to theirs."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from isotrain.batch.context import GlobalBatch
+from isotrain.batch.recorder import follow
+from isotrain.errors import InputError
+from isotrain.nn.moe import Experts
+from isotrain.parallel.data.slots import Peers
+from isotrain.parallel.data.store import Store
+from isotrain.parallel.intercept import Forward, intercept, swapped
+from isotrain.sharding.regions import Region, whole_region
+from isotrain.sharding.wrapper import Wrapper
+from isotrain.torch_internals import own_parameters, without_modes
+
+# How transformers' layers of stacked experts are called.
+_ROUTED = ["hidden_states", "top_k_index", "top_k_weights"]
+
+
+def find_experts(model: nn.Module) -> dict[str, nn.Module]:
+    """The modules whose weights are experts stacked on a leading axis."""
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, Experts)
+        or (own_parameters(module) and [*inspect.signature(module.forward).parameters] == _ROUTED)
+    }
+
+
+class ExpertParallel:
+    def __init__(self, model: nn.Module, batch: GlobalBatch, store: Store) -> None:
+        self._batch, self._store, self._mesh = batch, store, batch.mesh
+        ranks = self._mesh.layout.ep
+        self._modules = find_experts(model) if ranks > 1 else {}
+        self._weights = {id(p) for m in self._modules.values() for p in m.parameters(recurse=False)}
+        if ranks > 1 and not self._modules:
+            batch.warn(
+                f"ep {type(model).__name__}",
+                f"ep={ranks} has no effect on {type(model).__name__}, which has no layer of "
+                "stacked experts. Use isotrain.nn.MoE, or leave ep out.",
+            )
+        for name, module in self._modules.items():
+            if (count := len(next(module.parameters()))) < ranks:
+                raise InputError(
+                    f"{name!r} has {count} experts, too few for ep={ranks}. Use ep={count} or less."
+                )
+        if self._modules:
+            self._group = self._mesh.along("ep", "ep")
+            self._host = self._mesh.along("control", "ep", host=True)
+            self._peers = Peers.of(self._mesh, sharded=store.stage > 0, experts=True)
+
+    def holds(self, parameter: Tensor) -> bool:
+        return id(parameter) in self._weights
+
+    def cut(
+        self, parameter: Tensor, tensor_ranks: int
+    ) -> tuple[tuple[Region, ...], Peers, Callable[[Tensor], Tensor]]:
+        """Each rank's experts, the ranks that hold the same, and how to use them all elsewhere."""
+        edges, rest = self._edges(len(parameter)), whole_region(parameter.shape[1:])
+        regions = [(((start, stop),), *rest) for start, stop in pairwise(edges)]
+        by_rank = tuple(region for region in regions for _ in range(tensor_ranks))
+        return by_rank, self._peers, functools.partial(self._all_experts, edges)
+
+    def apply(self) -> set[nn.Module]:
+        for module in self._modules.values():
+            route = self._sorted if isinstance(module, Experts) else self._routed
+            intercept(module, functools.partial(self._around, route, module))
+        return set(self._modules.values())
+
+    def _edges(self, experts: int) -> list[int]:
+        return [experts * rank // self._group.size for rank in range(self._group.size + 1)]
+
+    def _all_experts(self, edges: list[int], piece: Tensor) -> Tensor:
+        counts = [stop - start for start, stop in pairwise(edges)]
+        copies = torch.cat([piece] * self._group.size)
+        return self._exchange(copies, [len(piece)] * self._group.size, counts)
+
+    def _exchange(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        arrived: Tensor = _Exchange.apply(rows, self, sent, received)
+        return arrived
+
+    def exchange_now(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        self._mesh.rollcall.meet_data("sending tokens to their experts")
+        return self._group.all_to_all(rows.contiguous(), sent, received)
+
+    def _around(
+        self,
+        route: Callable[..., Tensor],
+        module: nn.Module,
+        forward: Forward,
+        args: Any,
+        kwargs: Any,
+    ) -> Tensor:
+        if self._batch.rehearsing:
+            return forward(*args, **kwargs)  # type: ignore[no-any-return]
+        given = inspect.signature(module.forward).bind(*args, **kwargs).args
+
+        def run(*given: Any) -> Tensor:
+            table = own_parameters(module)
+            places = [(table, name) for name, p in table.items() if p is not None]
+            slots = [self._store.slot_of(table[name]) for _, name in places]
+            pieces = [s.piece.requires_grad_(s.parameter.requires_grad) for s in slots if s]
+            experts = len(table[places[0][1]])
+            plain = [x.whole() if isinstance(x, Wrapper) else x for x in given]
+            with (
+                self._store.residency.hold(self._store.units_of(filter(None, slots))),
+                swapped(places, pieces),
+            ):
+                return route(module, forward, experts, *plain)
+
+        with without_modes():
+            return follow(run, given, {})  # type: ignore[no-any-return]
+
+    def _dispatch(
+        self, tokens: Tensor, counts: Sequence[int], compute: Callable[[Tensor, list[int]], Tensor]
+    ) -> Tensor:
+        """Each token's result from its expert, for tokens that are sorted by expert."""
+        edges = self._edges(len(counts))
+        self._mesh.rollcall.meet_data("sending tokens to their experts")
+        first, last = edges[self._group.index], edges[self._group.index + 1]
+        table = torch.tensor(self._host.gather_numbers(counts), device="cpu")[:, first:last]
+        sent = [sum(counts[start:stop]) for start, stop in pairwise(edges)]
+        received = table.sum(1).tolist()
+        arrived = self._exchange(tokens, sent, received)
+        # They come rank by rank, and the experts want them expert by expert.
+        experts = torch.arange(last - first, device="cpu").repeat(len(table))
+        order = experts.repeat_interleave(table.flatten()).argsort(stable=True).to(tokens.device)
+        results = compute(arrived[order], table.sum(0).tolist())
+        return self._exchange(results[order.argsort()], received, sent)
+
+    def _sorted(
+        self,
+        module: nn.Module,
+        forward: Forward,
+        experts: int,
+        tokens: Tensor,
+        counts: Sequence[int],
+    ) -> Tensor:
+        return self._dispatch(tokens, counts, forward)
+
+    def _routed(
+        self,
+        module: nn.Module,
+        forward: Forward,
+        experts: int,
+        x: Tensor,
+        choices: Tensor,
+        gates: Tensor,
+    ) -> Tensor:
+        def compute(tokens: Tensor, counts: list[int]) -> Tensor:
+            if not len(tokens):
+                # Still a function of tokens and weights: the others wait for this rank in backward.
+                return tokens + sum(p.sum() for p in module.parameters()).to(tokens.dtype)  # type: ignore[union-attr]
+            owners = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))
+            owners = owners.to(tokens.device).unsqueeze(1)
+            module.num_experts = len(counts)  # type: ignore[assignment]
+            try:
+                return forward(tokens, owners, gates.new_ones(owners.shape))  # type: ignore[no-any-return]
+            finally:
+                module.num_experts = experts  # type: ignore[assignment]
+
+        order = choices.flatten().argsort(stable=True)
+        counts = choices.flatten().bincount(minlength=experts).tolist()
+        results = self._dispatch(x[order // choices.size(1)], counts, compute)
+        by_choice = results[order.argsort()].unflatten(0, choices.shape)
+        return (by_choice * gates.unsqueeze(-1)).sum(1).to(x.dtype)
+
+
+class _Exchange(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, rows: Tensor, experts: ExpertParallel, sent: list[int], received: list[int]
+    ) -> Tensor:
+        ctx.way_back = experts, received, sent
+        return experts.exchange_now(rows, sent, received)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        return _Exchange.apply(gradient, *ctx.way_back), None, None, None
