@@ -191,8 +191,10 @@ class Checkpointer:
         if found.source is None:
             if missing_ok:
                 return found
-            problem = "holds no checkpoint." if path.exists() else "does not exist."
-            raise CheckpointError(path, f"{problem} To start afresh then, pass missing_ok=True.")
+            problem = "does not exist."
+            if path.exists():
+                problem = "holds no checkpoint of a run. For weights alone, use load_weights."
+            raise CheckpointError(path, f"{problem} To start afresh, pass missing_ok=True.")
         self._damaged.update(folder.absolute() for folder in found.damaged)
         if found.damaged:
             damage = listing("damaged", map(str, found.damaged.values()))

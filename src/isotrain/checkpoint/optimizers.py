@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from isotrain.checkpoint.agreement import listing
+from isotrain.checkpoint.run import shared_state
 from isotrain.checkpoint.source import Source
 from isotrain.formats.base import TensorInfo
 from isotrain.formats.native.manifest import Optimizer
@@ -47,7 +48,9 @@ class OptimizerRestore:
         for group, settings in zip(self._live.optimizer.param_groups, self._settings, strict=False):
             for key in settings.keys() - _OF_THE_MACHINE:
                 group[key] = _updated(group.get(key), settings[key])
+        shared = shared_state(self._live.optimizer)
         self._live.clear()
+        self._live.optimizer.state.update(shared)
         for stored_name, slots in self._stored.state.items():
             for slot, key in slots.items():
                 self._load_slot(self._names[stored_name], slot, key)

@@ -1,5 +1,6 @@
 """Putting a checkpoint's state into a run. Everything is compared before anything changes."""
 
+import copy
 import re
 from typing import Any
 
@@ -24,7 +25,7 @@ class Restore:
     def __init__(self, run: Run, source: Source) -> None:
         self._run, self._source = run, source
         self._manifest = source.manifest
-        self.notes: list[str] = []
+        self.notes = list(source.notes)
         self._targets: list[tuple[str, Tensor]] = []
         training = self._manifest.training or Training()
         weights = run.weights()
@@ -82,7 +83,7 @@ class Restore:
         if live > saved and required:
             return f"\n  {counts}"
         if live != saved:
-            self.notes.append(f"{counts}; the first {min(saved, live)} were loaded")
+            self.notes.append(f"{counts}; they are matched in order")
         return ""
 
     def _match(self, title: str, keys: dict[str, str], tensors: dict[str, Tensor]) -> str:
@@ -112,7 +113,6 @@ class Restore:
 
     def _read_objects(self) -> dict[str, tuple[Registered, Any]]:
         objects, values = self._run.objects(), self._manifest.values
-        self._note_absent([name for name in objects if name not in values])
         if extra := [n for n in values if _USERS_OBJECT.fullmatch(n) and n not in objects]:
             self.notes.append(
                 f"saved, but not prepared or registered before the load: {', '.join(extra)}"
@@ -125,7 +125,24 @@ class Restore:
                     sharded = sharded_tensors(name, entry.object.state_dict())
                 state = self._source.value(values[own], self._run.mesh.device, sharded)
                 states[name] = entry, state
+            elif self._source.converted and any(key.startswith(f"{name}.") for key in values):
+                states[name] = entry, self._from_leaves(name, entry.object.state_dict())
+        self._note_absent([name for name in objects if name not in values and name not in states])
         return states
+
+    def _from_leaves(self, name: str, live: Any) -> Any:
+        """State that another format flattened, put back in the shape that the live state has."""
+        if name in self._manifest.values:
+            return self._source.value(self._manifest.values[name], self._run.mesh.device, {})
+        if name in self._manifest.tensors:
+            return self._source.value({"$tensor": name}, self._run.mesh.device, {})
+        if not isinstance(live, dict | list):
+            self._note_absent([name])
+            return live
+        state = copy.copy(live)
+        for key, item in live.items() if isinstance(live, dict) else enumerate(live):
+            state[key] = self._from_leaves(f"{name}.{key}", item)
+        return state
 
     def _has_tensors(self, name: str) -> bool:
         return any(key == name or key.startswith(f"{name}.") for key in self._manifest.tensors)
@@ -137,7 +154,8 @@ class Restore:
             return ranks[mesh.job.rank]
         if entry.per_rank:
             return None
-        if ranks is not None and name != GENERATORS:
+        # Generators that nobody seeded always differ, and a loader's state includes them.
+        if ranks is not None and entry.kind not in (GENERATORS, "loader"):
             self.notes.append(
                 f"{name} differed between the ranks of another layout; every rank took rank 0's"
             )

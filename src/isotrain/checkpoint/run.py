@@ -43,6 +43,10 @@ class Run:
                 if type(module).get_extra_state is not nn.Module.get_extra_state:
                     name = f"extra_state.{numbered('model', number)}.{path}".removesuffix(".")
                     objects[name] = Registered("extra_state", _ExtraState(module))
+        for number, live in enumerate(self.optimizers):
+            if not type(live.optimizer).__module__.startswith(("torch.optim.", "isotrain.")):
+                name = f"extra_state.{numbered('optimizer', number)}"
+                objects[name] = Registered("extra_state", _OptimizerExtras(live.optimizer))
         objects[GENERATORS] = Registered(GENERATORS, _Generators(self.mesh.device))
         return objects
 
@@ -69,6 +73,29 @@ class _ExtraState:
 
     def load_state_dict(self, state: Any) -> None:
         self.module.set_extra_state(state)
+
+
+def shared_state(optimizer: torch.optim.Optimizer) -> dict[Any, Any]:
+    """Entries of an optimizer's state that belong to no parameter, such as a global count."""
+    return {key: value for key, value in optimizer.state.items() if not isinstance(key, Tensor)}
+
+
+@dataclass(frozen=True)
+class _OptimizerExtras:
+    """What an optimizer from outside torch keeps beside its groups and its parameters' state."""
+
+    optimizer: torch.optim.Optimizer
+
+    def state_dict(self) -> dict[str, Any]:
+        added = dict(self.optimizer.state_dict())
+        for usual in ("state", "param_groups"):
+            added.pop(usual, None)
+        return {"added": added, "shared": shared_state(self.optimizer)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["added"]:
+            self.optimizer.load_state_dict({**self.optimizer.state_dict(), **state["added"]})
+        self.optimizer.state.update(state["shared"])
 
 
 @dataclass(frozen=True)

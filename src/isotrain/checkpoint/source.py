@@ -12,7 +12,7 @@ from torch import Tensor
 from isotrain.checkpoint.agreement import listing, on_main, together
 from isotrain.checkpoint.parts import held_boxes
 from isotrain.errors import InputError
-from isotrain.formats import CheckpointError, open_checkpoint
+from isotrain.formats import CheckpointError, NoCheckpoint, open_checkpoint
 from isotrain.formats.native import folders
 from isotrain.formats.native.boxes import Offset, box_at
 from isotrain.formats.native.manifest import MANIFEST_FILE, Manifest, read_manifest
@@ -30,6 +30,7 @@ class Source:
     path: Path
     manifest: Manifest
     read_into: Callable[[str, Offset, Tensor], None]
+    notes: tuple[str, ...] = ()
 
     @property
     def converted(self) -> bool:
@@ -114,8 +115,8 @@ def _survey(path: Path) -> tuple[str, list[Path]]:
     try:
         if open_checkpoint(path).contents.training is not None:
             return "foreign", []
-    except CheckpointError as error:
-        if error.file != path or path.is_file():
+    except NoCheckpoint:
+        if path.is_file():
             raise
     if path.is_file():
         raise InputError(f"{path} holds only weights. Use load_weights, not load_state.")
@@ -150,4 +151,4 @@ def _open_foreign(path: Path, group: Group) -> Source:
     def read_into(name: str, offset: Offset, target: Tensor) -> None:
         target.copy_(reader.read(name, box_at(offset, target.shape)))
 
-    return Source(path, describe(reader.contents), read_into)
+    return Source(path, describe(reader.contents), read_into, tuple(reader.notes))

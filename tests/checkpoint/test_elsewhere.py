@@ -1,0 +1,110 @@
+"""Checkpoints in a named folder, from one process alone, from other programs and older releases."""
+
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict
+
+import isotrain
+from isotrain.errors import InputError, IsotrainError, IsotrainWarning
+from isotrain.formats import open_checkpoint
+from isotrain.formats.native import NativeWriter
+from tests.checkpoint.runs import build, from_step, one_step, train
+from tests.harness import PlainPyTorch, assert_close, run_engine, run_ranks, weights
+
+VERSION_1 = Path(__file__).with_name("version1")
+
+
+@pytest.mark.quick
+def test_a_version_1_checkpoint_resumes():
+    """It was saved by `train(stop=3)` at dp=2,zero=3. Never write it again."""
+    (resumed,) = run_engine(lambda engine: train(engine, load=VERSION_1), "dp=1")
+    assert_close(resumed, from_step(train(PlainPyTorch()), 3), 1e-6)
+
+
+def test_a_checkpoint_that_was_copied_through_the_writer_resumes(tmp_path):
+    reader = open_checkpoint(VERSION_1)
+    writer = NativeWriter(tmp_path, reader.contents)
+    for name in reader.tensors:
+        writer.write(name, reader.read(name))
+    writer.finish()
+
+    def case():
+        assert_close(train(isotrain.Engine(), tmp_path), train(isotrain.Engine(), VERSION_1), 0)
+
+    run_ranks(case, 1)
+
+
+def test_the_main_process_saves_alone_where_it_holds_everything(tmp_path):
+    (tmp_path / "hook.txt").write_text("mine")
+
+    def case():
+        engine = isotrain.Engine("zero=0")
+        model, optimizer, *_ = build(engine)
+        for _ in range(2):
+            one_step(engine, model, optimizer)
+            if engine.is_main_process:
+                engine.checkpointer.save_to(tmp_path, engine.step, alone=True)
+        one_step(engine, model, optimizer)
+        expected = weights(model)
+
+        engine = isotrain.Engine("zero=1")
+        model, optimizer, *_ = build(engine, seed=1)
+        engine.checkpointer.load_from(tmp_path)
+        assert engine.checkpointer.loaded_step == 2
+        one_step(engine, model, optimizer)
+        assert_close(weights(model), expected)
+        if engine.is_main_process:
+            with pytest.raises(IsotrainError, match=r"zero=1.*on every process"):
+                engine.checkpointer.save_to(tmp_path, engine.step, alone=True)
+
+    run_ranks(case, 2)
+    assert sorted(path.suffix for path in tmp_path.iterdir()) == [".json", ".safetensors", ".txt"]
+
+
+def three_steps(engine, model, optimizer, scheduler):
+    for _ in range(3):
+        one_step(engine, model, optimizer)
+        scheduler.step()
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("writer", ["torch.save", "dcp"])
+def test_a_plain_pytorch_checkpoint_resumes_with_no_conversion(tmp_path, writer):
+    plain, path = PlainPyTorch(), tmp_path / "saved.pt"
+    model, optimizer, _, scheduler = build(plain)
+    for _ in range(2):
+        three_steps(plain, model, optimizer, scheduler)
+    state = {"scheduler": scheduler.state_dict()}
+    if writer == "dcp":
+        state["model"], state["optimizer"] = get_state_dict(model, optimizer)
+        dcp.save(state, checkpoint_id=path, no_dist=True)
+    else:
+        # Here the optimizer's state is by position.
+        torch.save(state | {"model": model.state_dict(), "optimizer": optimizer.state_dict()}, path)
+    three_steps(plain, model, optimizer, scheduler)
+
+    def case(engine):
+        model, optimizer, _, scheduler = build(engine, seed=1)
+        with pytest.warns(IsotrainWarning, match="left unchanged: .*loader"):
+            engine.load_state(path)
+        assert engine.step == 6
+        three_steps(engine, model, optimizer, scheduler)
+        return weights(model)
+
+    assert_close(run_engine(case, "dp=2,zero=3")[0], weights(model))
+
+
+def test_weights_alone_are_no_state_to_resume_from(tmp_path):
+    def case(engine):
+        model, *_ = build(engine)
+        engine.save_model(model, tmp_path)
+        for path in (tmp_path, tmp_path / "model.safetensors"):
+            with pytest.raises(InputError, match="load_weights"):
+                engine.load_state(path)
+        # A run may export into its root before it has ever saved there.
+        assert engine.load_state(tmp_path, missing_ok=True) is None
+
+    run_engine(case, "dp=1")
