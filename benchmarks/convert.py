@@ -1,9 +1,10 @@
 """Time and peak memory of `isotrain ckpt convert`, against `cp` of the same checkpoint.
 
-    python benchmarks/convert.py [--gigabytes 4] [--rounds 3] [--back] [--folder DIR]
+    python benchmarks/convert.py [--gigabytes 4] [--rounds 3] [--back] [--cached] [--folder DIR]
 
-Each conversion is a new process, so its time includes importing torch, and it ends with its
-data synced to disk. `cp` runs before every conversion and is timed both without and with a sync.
+Each conversion is a new process, so its time includes importing torch. `cp` runs before every
+conversion. Both start with the source out of the page cache, unless --cached is given, and
+neither waits for its writes to reach the disk. The figures are medians.
 """
 
 import argparse
@@ -60,19 +61,27 @@ def convert(source: Path, destination: Path, target: str) -> tuple[float, float]
     return measure(*command, source, destination, "--to", target)
 
 
-def compare(label: str, source: Path, target: str, rounds: int) -> None:
+def evict(folder: Path) -> None:
+    for file in filter(Path.is_file, folder.rglob("*")):
+        with file.open("rb") as stream:
+            os.fsync(stream.fileno())
+            os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def compare(label: str, source: Path, target: str, options: argparse.Namespace) -> None:
     out, runs = source.with_name("out"), []
-    for _ in range(rounds):
+    for _ in range(options.rounds):
+        if not options.cached:
+            evict(source)
         copy, _ = measure("cp", "-r", "--reflink=never", source, out)
-        synced = copy + measure("sync", *out.rglob("*"))[0]
         shutil.rmtree(out)
+        if not options.cached:
+            evict(source)
         seconds, megabytes = convert(source, out, target)
         shutil.rmtree(out)
-        runs.append((seconds, copy, synced, seconds / copy, seconds / synced, megabytes))
+        runs.append((seconds, copy, seconds / copy, megabytes))
     medians = map(statistics.median, zip(*runs, strict=True))
-    print(
-        f"{label:18}" + "{:9.1f}{:7.1f}{:9.1f}{:7.2f}{:11.2f}{:9.0f}".format(*medians), flush=True
-    )
+    print(f"{label:18}" + "{:9.1f}{:7.1f}{:7.2f}{:9.0f}".format(*medians), flush=True)
 
 
 def main() -> None:
@@ -81,19 +90,20 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=FORMATS)
     parser.add_argument("--back", action="store_true", help="from each format, not to it")
+    parser.add_argument("--cached", action="store_true", help="leave the source in memory")
     parser.add_argument("--folder", type=Path, help="on the disk to measure")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
         source, middle = Path(folder, "source"), Path(folder, "middle")
         write_source(source, options.gigabytes)
-        print(f"{'':18}convert s   cp s cp+sync s   / cp / (cp+sync)  peak MB")
+        print(f"{'':18}convert s   cp s  ratio  peak MB")
         for name in options.formats:
             if options.back:
                 convert(source, middle, name)
-                compare(f"{name} to hf", middle, "hf", options.rounds)
+                compare(f"{name} to hf", middle, "hf", options)
                 shutil.rmtree(middle)
             else:
-                compare(f"hf to {name}", source, name, options.rounds)
+                compare(f"hf to {name}", source, name, options)
 
 
 if __name__ == "__main__":

@@ -57,6 +57,7 @@ def assorted():
         "count": torch.tensor(2**62 + 1),
         "codes": torch.arange(6).to(torch.uint32),
         "fp8": torch.randn(2, 3).to(torch.float8_e4m3fn),
+        "mapped": torch.randn(3, 150, 130),
         "zeros": torch.zeros(4, 2),
     }
 
@@ -87,6 +88,20 @@ def save_dcp(folder, model, optimizer):
 
     weights, state = get_state_dict(model, optimizer)
     dcp.save({"model": weights, "optimizer": state}, checkpoint_id=folder, no_dist=True)
+    return folder
+
+
+def save_accelerate(folder, model, optimizer, *others, scheduler=True, **options):
+    from accelerate import Accelerator
+    from accelerate.state import AcceleratorState
+
+    schedulers = [torch.optim.lr_scheduler.MultiStepLR(optimizer, [5])] if scheduler else []
+    try:
+        accelerator = Accelerator(cpu=True)
+        accelerator.prepare(model, optimizer, *schedulers, *others)
+        accelerator.save_state(folder, **options)
+    finally:
+        AcceleratorState._reset_state(reset_partial_state=True)
     return folder
 
 

@@ -56,8 +56,8 @@ def test_any_box_equals_that_slice(source, tmp_path, target, monkeypatch):
 @pytest.mark.parametrize("target", TARGETS)
 def test_changing_what_was_read_leaves_the_checkpoint_alone(source, tmp_path, target):
     reader = open_checkpoint(to(source, tmp_path / "out", target))
-    reader.read("zeros").add_(1)
-    assert not reader.read("zeros").any()
+    reader.read("mapped").add_(1)
+    assert torch.equal(reader.read("mapped"), assorted()["mapped"])
 
 
 @pytest.mark.parametrize("target", ["isotrain", "hf", "mlc", "dcp"])

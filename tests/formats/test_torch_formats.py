@@ -19,6 +19,7 @@ from tests.formats.helpers import (
     assorted,
     network,
     read_all,
+    save_accelerate,
     save_dcp,
     save_hf,
     to,
@@ -125,20 +126,6 @@ def test_hf_takes_all_of_a_tree_unless_asked_for_the_weights(tmp_path, ckpt):
     weights = to(source, tmp_path / "weights", "hf", weights_only=True)
     assert_identical(read_all(weights), model.state_dict())
     assert ckpt("diff", source, weights, "--json").json["scope"] == "weights"
-
-
-def save_accelerate(folder, model, optimizer, *others, **options):
-    from accelerate import Accelerator
-    from accelerate.state import AcceleratorState
-
-    scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [5])
-    try:
-        accelerator = Accelerator(cpu=True)
-        accelerator.prepare(model, optimizer, scheduler, *others)
-        accelerator.save_state(folder, **options)
-    finally:
-        AcceleratorState._reset_state(reset_partial_state=True)
-    return folder
 
 
 @pytest.mark.parametrize("safe_serialization", [True, False])

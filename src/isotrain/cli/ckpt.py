@@ -1,5 +1,7 @@
 """`isotrain ckpt`: look into, check, compare and convert checkpoints."""
 
+import gc
+import importlib
 import json
 import math
 import re
@@ -19,6 +21,17 @@ app = typer.Typer(
     help="Inspect, check, compare and convert checkpoints of any supported format.",
     no_args_is_help=True,
 )
+
+
+@app.callback()
+def _import_torch_quickly() -> None:
+    """Collecting garbage among torch's modules, at import and at exit, wastes half a second."""
+    if "torch" not in sys.modules and "--help" not in sys.argv:
+        gc.disable()
+        importlib.import_module("isotrain.formats")
+        gc.freeze()
+        gc.enable()
+
 
 Checkpoint = Annotated[str, typer.Argument(help="A folder, a file or a Hub name.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]

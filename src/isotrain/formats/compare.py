@@ -7,6 +7,7 @@ import torch
 
 from isotrain.formats.base import Reader
 from isotrain.formats.convert import Progress, torch_state
+from isotrain.formats.training import aliases
 from isotrain.formats.tree import Lazy, Tree, lazy_tensors
 
 _BLOCK_ELEMENTS = 2**20
@@ -48,8 +49,10 @@ def compare(
     """Bit for bit, or with `(atol, rtol)` by value: `|a - b| <= atol + rtol * |a|`."""
     scope, left, right = _line_up(a, b, weights_only)
     result = Comparison(scope)
-    result.only_in_a = [name for name in left if name not in right]
-    result.only_in_b = [name for name in right if name not in left]
+    # Some formats store a tied weight under all its names, and some under the first.
+    tied = aliases(a.contents.training) | aliases(b.contents.training) if scope == "weights" else ()
+    result.only_in_a = [name for name in left if name not in right and name not in tied]
+    result.only_in_b = [name for name in right if name not in left and name not in tied]
     shared = [name for name in left if name in right]
     total, done = sum(left[name].info.nbytes for name in shared), 0
     for name in shared:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -25,8 +26,8 @@ from isotrain.formats.rules.apply import apply_to_training, apply_to_tree
 from isotrain.formats.rules.schema import Rule, load_rules
 from isotrain.formats.side_files import find_side_files, json_bytes, side_json
 from isotrain.formats.staging import is_occupied, staged_folder
-from isotrain.formats.training import TrainingState, stored_names
-from isotrain.formats.tree import Tree
+from isotrain.formats.training import TrainingState, aliases, stored_names
+from isotrain.formats.tree import Lazy, Tree
 
 TARGETS = ("isotrain", "hf", "orbax", "mlc", "dcp")
 CAST_DTYPES = {
@@ -39,6 +40,8 @@ CAST_DTYPES = {
     )
     for name in (dtype_name(dtype), short)
 }
+
+_MIN_BUFFER_BYTES = 2**26
 
 Progress = Callable[[int, int], None]
 """Called with the bytes done and the bytes in all."""
@@ -121,22 +124,17 @@ def convert(
     contents = tree.contents()
     if not contents.tensors:
         raise InputError("The rules drop every tensor.")
-    total, done = sum(info.nbytes for info in contents.tensors.values()), 0
+    total = sum(info.nbytes for info in contents.tensors.values())
     sizes = {"ParamBytes": float(total)}
     if export:
         sizes["BitsPerParam"] = 8 * total / export.parameter_count
     try:
-        with staged_folder(destination, replace=options.force) as folder:
+        with staged_folder(destination, replace=options.force, durable=False) as folder:
             writer = _writer(folder, contents, options, sizes)
-            for name, lazy in tree.tensors.items():
-                progress(done, total)
-                writer.write(name, lazy.read())
-                done += lazy.info.nbytes
-            writer.finish()
+            _pump(tree.tensors, writer, progress)
             written = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
     except OSError as error:
         raise IsotrainError(f"{destination} was not written: {error}") from None
-    progress(total, total)
     report = Report(reader.format, len(contents.tensors), source_bytes, written, notes=notes)
     if export:
         report.quantization = {
@@ -147,17 +145,33 @@ def convert(
     return report
 
 
+def _pump(tensors: dict[str, Lazy], writer: Writer, progress: Progress) -> None:
+    """Reads a tensor while writing the one before, if the two are no larger than the largest."""
+    sizes = [lazy.info.nbytes for lazy in tensors.values()]
+    lazies, total, done = list(tensors.values()), sum(sizes), 0
+    budget = max(*sizes, _MIN_BUFFER_BYTES)
+    with ThreadPoolExecutor(1) as reading:
+        ahead: Future[torch.Tensor] | None = None
+        for number, name in enumerate(tensors):
+            progress(done, total)
+            tensor, ahead = ahead.result() if ahead else lazies[number].read(), None
+            if number + 1 < len(lazies) and sizes[number] + sizes[number + 1] <= budget:
+                ahead = reading.submit(lazies[number + 1].read)
+            writer.write(name, tensor)
+            del tensor
+            done += sizes[number]
+    writer.finish()
+    progress(total, total)
+
+
 def _refuse_loss(source: Path, destination: Path, force: bool) -> None:
-    if not is_occupied(destination):
-        return
-    for what, path in (
-        ("source", source),
-        ("current folder", Path()),
-        ("home folder", Path.home()),
-    ):
+    precious = {"source": source, "current folder": Path(), "home folder": Path.home()}
+    for what, path in precious.items():
         if path.exists() and path.resolve().is_relative_to(destination.resolve()):
             raise InputError(f"{destination} holds the {what}. Choose a new folder.")
-    if not force:
+    if destination.is_mount():
+        raise InputError(f"{destination} is a mount point. Choose a new folder inside it.")
+    if is_occupied(destination) and not force:
         raise InputError(f"{destination} already exists. Choose another name, or use --force.")
 
 
@@ -171,8 +185,12 @@ def _choose(reader: Reader, options: Options, notes: list[str]) -> Tree:
             raise InputError(f"{reader.path} is not a training checkpoint with several models.")
         if training and len(training.models) > 1 and options.model is None:
             notes.append(f"This is the first of {len(training.models)} models. See --model.")
-        reader = model
-    tree = Tree.of(reader)
+        tree = Tree.of(model)
+        if options.to == "hf":  # Hugging Face stores a tied weight once.
+            tied = aliases(training, options.model or 0)
+            tree = tree.only([name for name in tree.leaves if name not in tied])
+    else:
+        tree = Tree.of(reader)
     if not tree.tensors:
         raise InputError(f"{reader.path} holds no tensors.")
     if not options.select:
@@ -239,6 +257,9 @@ def _arrange(
             if given:
                 raise InputError(f"{flag} does not apply: no optimizer state is being converted.")
         return apply_to_tree(rules, tree) if rules else tree
+    if options.to == "orbax" and state.optimizers:
+        for name in aliases(tree.training) - state.optimizers[0].state.keys():
+            del state.models[0][name]  # It would go stale as optax trains the first name.
     if options.param_order:
         state.name_parameters(_read_names(options.param_order))
     if rules:

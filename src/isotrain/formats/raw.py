@@ -1,11 +1,16 @@
 """Tensors as plain little-endian bytes in C order."""
 
 import mmap
+import sys
+from contextlib import suppress
 from pathlib import Path
 
 import torch
 
 from isotrain.formats.base import Box, CheckpointError, TensorInfo, box_shape
+
+_MIN_MAPPED_BYTES = 2**16  # A mapping holds a file descriptor, and reading less is quicker.
+_MADV_POPULATE_READ = 22  # One call in place of a fault for every few pages.
 
 
 def as_bytes(tensor: torch.Tensor) -> memoryview:
@@ -14,7 +19,7 @@ def as_bytes(tensor: torch.Tensor) -> memoryview:
     return flat.view(torch.uint8).numpy().data
 
 
-def map_bytes(file: Path, offset: int, length: int) -> torch.Tensor:
+def map_bytes(file: Path, offset: int, length: int, *, all_needed: bool = True) -> torch.Tensor:
     """A private mapping of part of a file, which ends with the last tensor that views it.
 
     Mapping each tensor apart, rather than the file once, keeps resident memory flat.
@@ -22,6 +27,11 @@ def map_bytes(file: Path, offset: int, length: int) -> torch.Tensor:
     start = offset - offset % mmap.ALLOCATIONGRANULARITY
     try:
         with file.open("rb") as stream:
+            if length < _MIN_MAPPED_BYTES:
+                stream.seek(offset)
+                if stream.readinto(data := bytearray(length)) < length:
+                    raise ValueError
+                return torch.frombuffer(data, dtype=torch.uint8)
             mapping = mmap.mmap(
                 stream.fileno(), offset + length - start, offset=start, access=mmap.ACCESS_COPY
             )
@@ -29,6 +39,9 @@ def map_bytes(file: Path, offset: int, length: int) -> torch.Tensor:
         raise CheckpointError(file, f"is cut short: it needs {offset + length} bytes.") from None
     except OSError as error:
         raise CheckpointError(file, f"cannot be read: {error.strerror}.") from None
+    if all_needed and sys.platform == "linux":
+        with suppress(OSError):  # Only a hint, which kernels before 5.14 lack.
+            mapping.madvise(_MADV_POPULATE_READ)
     return torch.frombuffer(mapping, dtype=torch.uint8, offset=offset - start)
 
 
@@ -39,7 +52,7 @@ def read_box(file: Path, offset: int, info: TensorInfo, box: Box) -> torch.Tenso
     row_bytes = info.nbytes // info.shape[0]
     rows = box[0].stop - box[0].start
     start = offset + box[0].start * row_bytes
-    data = map_bytes(file, start, rows * row_bytes)
+    data = map_bytes(file, start, rows * row_bytes, all_needed=box_shape(box)[1:] == info.shape[1:])
     # Cut as bytes, so that only the box is copied if the data is not aligned to its dtype.
     data = data.view(rows, *info.shape[1:], info.dtype.itemsize)[(slice(None), *box[1:])]
     if start % info.dtype.itemsize or not data.is_contiguous():

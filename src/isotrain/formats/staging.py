@@ -11,10 +11,13 @@ from isotrain.errors import InputError
 
 
 @contextmanager
-def staged_folder(destination: Path, *, replace: bool = False) -> Iterator[Path]:
-    """Yields a hidden folder that is synced and renamed to `destination` if the block succeeds.
+def staged_folder(
+    destination: Path, *, replace: bool = False, durable: bool = True
+) -> Iterator[Path]:
+    """Yields a hidden folder that is renamed to `destination` if the block succeeds.
 
     With `replace`, what was at `destination` is deleted, but only after the new data is on disk.
+    Otherwise, `durable=False` leaves flushing to the operating system, as `cp` does.
     """
     destination = destination.resolve()
     if is_occupied(destination) and not replace:
@@ -26,12 +29,14 @@ def staged_folder(destination: Path, *, replace: bool = False) -> Iterator[Path]
     staging.mkdir()
     try:
         yield staging
-        for path in [*staging.rglob("*"), staging]:
-            sync(path)
+        if durable or is_occupied(destination):
+            for path in [*staging.rglob("*"), staging]:
+                sync(path)
         if replace and destination.exists():
             destination.rename(previous)
         staging.rename(destination)
-        sync(destination.parent)
+        if durable or previous.exists():
+            sync(destination.parent)
     except BaseException:
         if previous.exists() and not destination.exists():
             previous.rename(destination)

@@ -208,7 +208,8 @@ class _Decoder:
             sizes = box_shape(box)
             skipped = first + sum(p.start * s for p, s in zip(box, strides, strict=True))
             start = storage.offset + skipped * dtype.itemsize
-            data = map_bytes(file, start, _span(sizes, strides) * dtype.itemsize)
+            length = _span(sizes, strides) * dtype.itemsize
+            data = map_bytes(file, start, length, all_needed=sizes == info.shape)
             if storage.unchecked_crc and sizes == info.shape:
                 _verify(file, storage, data)
             if start % dtype.itemsize:

@@ -116,6 +116,13 @@ def stored_names(training: Training) -> set[str]:
     return {stored for names in maps for stored in names.values()}
 
 
+def aliases(training: Training | None, model: int = 0) -> set[str]:
+    """The second and later names of a model's tied weights, where the format records ties."""
+    names = training.models[model] if training and training.models else {}
+    first = {stored: name for name, stored in reversed(names.items())}
+    return names.keys() - first.values()
+
+
 def scalar(leaf: Any) -> Any:
     """The number in a leaf that is one, whether it was saved as a tensor or not."""
     if isinstance(leaf, Lazy):

@@ -146,8 +146,11 @@ class TensorCache:
         shard, path = self.shards[number], self._paths[number]
         if (size := file_size(path)) != shard.nbytes:
             raise CheckpointError(path, f"has {size} bytes and should have {shard.nbytes}.")
-        if shard.md5sum is not None and _md5(path) != shard.md5sum.lower():
-            raise CheckpointError(path, f"is damaged: its md5 checksum is not {shard.md5sum}.")
+        try:
+            if shard.md5sum is not None and _md5(path) != shard.md5sum.lower():
+                raise CheckpointError(path, f"is damaged: its md5 checksum is not {shard.md5sum}.")
+        except OSError as error:
+            raise CheckpointError(path, f"cannot be read: {error.strerror}.") from None
 
     def missing_shards(self) -> list[str]:
         return [path.name for path in self._paths if not path.exists()]

@@ -68,7 +68,10 @@ class Export:
         sources = _sources(weights.tensors, parameters, model.tie_word_embeddings)
         self.parameter_count = sum(math.prod(parameter.shape) for parameter in parameters)
 
-        chat = chat_config(model_type, model, scheme.name, weights.files, notes)
+        try:
+            chat = chat_config(model_type, model, scheme.name, weights.files, notes)
+        except (TypeError, LookupError) as error:
+            raise InputError(f"The model's tokenizer.json is malformed: {error!r}.") from None
         self.tree = Tree(files=weights.files | {CHAT_CONFIG_FILE: json_bytes(chat)})
         for parameter in parameters:
             joined = reshaping.join(_parts(parameter, sources), 0)
