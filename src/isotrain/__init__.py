@@ -9,6 +9,8 @@ from isotrain.layout import Layout
 if TYPE_CHECKING:
     from isotrain.config import Precision
     from isotrain.engine import Engine
+    from isotrain.launch.notebook import notebook_launcher
+    from isotrain.trainer.loop import Trainer
     from isotrain.tracking import Tracker, get_logger
 
 __version__ = "0.1.0"
@@ -18,14 +20,18 @@ __all__ = [
     "IsotrainError",
     "IsotrainWarning",
     "Layout",
+    "Trainer",
     "Precision",
     "Tracker",
     "get_logger",
+    "notebook_launcher",
 ]
 
 # Imported on first use, so that the command line starts without torch.
 _HOME_OF = {
+    "Trainer": "isotrain.trainer.loop",
     "Engine": "isotrain.engine",
+    "notebook_launcher": "isotrain.launch.notebook",
     "Precision": "isotrain.config",
     "Tracker": "isotrain.tracking",
     "get_logger": "isotrain.tracking",

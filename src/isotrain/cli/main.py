@@ -5,7 +5,7 @@ import sys
 import typer
 
 from isotrain import __version__
-from isotrain.cli import ckpt, config
+from isotrain.cli import ckpt, config, env, launch, train
 from isotrain.errors import InputError, IsotrainError
 
 app = typer.Typer(
@@ -14,6 +14,9 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.command("launch", cls=launch.Command)(launch.command)
+app.command("env")(env.command)
+app.command()(train.train)
 app.add_typer(ckpt.app, name="ckpt")
 app.add_typer(config.app, name="config")
 

@@ -144,6 +144,13 @@ class Group:
             self.call(dist.all_gather_object, values, value, self.process_group)
         return values
 
+    def broadcast_object(self, value: Any) -> Any:
+        """The first rank's picklable `value`."""
+        values = [value]
+        if self.size > 1:
+            self.call(dist.broadcast_object_list, values, self.ranks[0], self.process_group)
+        return values[0]
+
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Call something that waits for this group's ranks, under the watchdog's eye."""
         if self.watchdog is None:

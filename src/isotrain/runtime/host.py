@@ -8,6 +8,7 @@ import os
 import socket
 import struct
 import sys
+import time
 from pathlib import Path
 
 from isotrain import environment
@@ -49,6 +50,22 @@ def is_stopped(pid: int) -> bool:
 def frozen_after() -> float:
     """Seconds for which a process may be stopped, or a host silent, before the job is ended."""
     return environment.seconds("frozen_after", 15)
+
+
+class WakingClock:
+    """Seconds that hardly advance while this process is itself suspended or starved.
+
+    The others' silence during such a time proves nothing about them.
+    """
+
+    def __init__(self, longest_step: float = 1.0) -> None:
+        self._longest_step = longest_step
+        self._read_at, self._seconds = time.monotonic(), 0.0
+
+    def now(self) -> float:
+        before, self._read_at = self._read_at, time.monotonic()
+        self._seconds += min(self._read_at - before, self._longest_step)
+        return self._seconds
 
 
 def is_loopback(address: str) -> bool:

@@ -130,7 +130,7 @@ class Job:
         atexit.register(self._exit)
         # A forked multiprocessing worker exits without atexit.
         if multiprocessing.parent_process() is not None:
-            multiprocessing.util.Finalize(None, self.watchdog.leave, exitpriority=-100)
+            multiprocessing.util.Finalize(None, self._exit, exitpriority=-100)
 
     def _new_control_group(self, timeout: float) -> Group:
         ranks = tuple(range(self.size))
@@ -174,7 +174,8 @@ class Job:
     def _exit(self) -> None:
         if self.watchdog is None or self._pid != os.getpid():
             return
-        failure = getattr(sys, "last_value", None)
+        failure = sys.exception() or getattr(sys, "last_value", None)
+        failure = None if isinstance(failure, SystemExit) else failure
         self.watchdog.leave(failure)
         if self._owns_world and self._world is dist.group.WORLD and failure is None:
             dist.destroy_process_group()

@@ -62,7 +62,6 @@ class Watchdog:
         neighbours = {mates[0], mates[(mates.index(rank) + 1) % len(mates)]} - {rank}
         self._seen_running = dict.fromkeys(neighbours, 0.0)
         self._waits: dict[int, float] = {}
-        # Stands still while this thread cannot run, when the others' silence proves nothing.
         self._clock = 0.0
         self._slow: str | None = None
         self._slow_reported = False
@@ -104,7 +103,7 @@ class Watchdog:
             self._condemn(f"rank {self._rank} failed with {failure!r}.", self._frozen_after)
         else:
             last = f", the last being {self.latest_call}" if self.calls else ""
-            self._tell(left=self._rank, farewell=f"exited after {self.calls} calls{last}")
+            self._tell(left=self._rank, farewell=f"exited after {self.calls} Engine calls{last}")
         for link in self._links.values():
             # Closing with unread data would reset the link, and could lose the farewell.
             while link.receive():
@@ -135,11 +134,10 @@ class Watchdog:
         return None
 
     def _run(self) -> None:
-        before, next_tick = time.monotonic(), 0.0
+        clock, next_tick = host.WakingClock(2 * self._tick), 0.0
         while True:
             events = self._selector.select(max(next_tick - self._clock, 0))
-            now = time.monotonic()
-            self._clock, before = self._clock + min(now - before, 2 * self._tick), now
+            self._clock = clock.now()
             for key, _ in events:
                 if key.data is None:
                     return

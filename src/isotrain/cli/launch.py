@@ -1,0 +1,276 @@
+"""`isotrain launch`. It also takes the common flags of `accelerate launch` and `torchrun`."""
+
+import dataclasses
+import re
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+
+import typer
+from typer.core import TyperCommand
+
+from isotrain import environment
+from isotrain.errors import InputError, suggest
+from isotrain.layout import Layout
+
+if TYPE_CHECKING:
+    from isotrain.config import Config, Launch
+    from isotrain.launch import Hosts
+
+T = TypeVar("T")
+
+# In the order of FSDP's numbers, from 1.
+_FSDP_STAGES = {"full_shard": 3, "shard_grad_op": 2, "no_shard": 0}
+
+
+class Command(TyperCommand):
+    """What follows the script is the script's, and flags may be spelled with underscores."""
+
+    def __init__(self, *arguments: Any, **settings: Any) -> None:
+        settings["context_settings"] = {
+            "allow_interspersed_args": False,
+            "token_normalize_func": lambda flag: flag.replace("_", "-"),
+        }
+        # Rich's table would cut the long names short.
+        super().__init__(*arguments, **{**settings, "rich_markup_mode": None})
+
+
+def _option(*names: str, text: str = "", **more: Any) -> Any:
+    """An option, which is left out of the help if it has no text."""
+    return typer.Option(*names, help=text, hidden=not text, **more)
+
+
+# fmt: off
+def command(
+    script: Annotated[list[str], typer.Argument(metavar="SCRIPT", help="With its own arguments.")],
+    processes: Annotated[int | None, _option(
+        "-n", "--nproc-per-node", text="Ranks on this host.",
+        show_default="the config's, the layout's, or one a GPU")] = None,
+    layout: Annotated[str | None, _option(
+        "--layout", text="Such as dp=2,tp=2,zero=1, or auto.")] = None,
+    precision: Annotated[str | None, _option(
+        "--precision", "--mixed-precision", text="fp32, bf16, fp16 or fp8.")] = None,
+    config: Annotated[Path | None, _option(
+        "--config", "--config-file",
+        text="A config of isotrain, Accelerate, DeepSpeed or Colossal-AI.")] = None,
+    compiled: Annotated[bool, _option("--compile", text="Compile the model's blocks.")] = False,
+    module: Annotated[bool, _option("-m", "--module", text="SCRIPT is a module.")] = False,
+    no_python: Annotated[bool, _option("--no-python", text="SCRIPT is an executable.")] = False,
+    no_fork: Annotated[bool, _option(
+        "--no-fork", text="Give each rank a new interpreter, which is slower to start.")] = False,
+    cpu: Annotated[bool, _option("--cpu", "--use-cpu", text="Leave the GPUs unused.")] = False,
+    gpu_ids: Annotated[str | None, _option("--gpu-ids", text="The GPUs to use: 0,2.")] = None,
+    threads: Annotated[int | None, _option(
+        "--threads", "--num-cpu-threads-per-process", text="Threads a rank.", min=1,
+        show_default="an equal share of the cores")] = None,
+    max_restarts: Annotated[int | None, _option(
+        "--max-restarts", text="Start again after a failure, this often.", min=0)] = None,
+    timeout: Annotated[float | None, _option(
+        "--timeout", text="Seconds to wait for a slow rank.", show_default="1800")] = None,
+    grace: Annotated[float, _option(
+        "--grace", text="Seconds for the ranks to save after SIGTERM.", min=0)] = 120,
+    hosts: Annotated[str | None, _option(
+        "--hosts", "--nnodes", "--num-machines",
+        text="How many hosts: 2, or a range such as 1:4 for an elastic job.")] = None,
+    rendezvous: Annotated[str | None, _option(
+        "--rendezvous", "--rdzv-endpoint",
+        text="HOST or HOST:PORT of the host at which they meet.")] = None,
+    host_rank: Annotated[int | None, _option(
+        "--host-rank", "--node-rank", "--machine-rank",
+        text="This host's place, from 0.")] = None,
+    rendezvous_options: Annotated[str | None, _option(
+        "--rdzv-conf", text="torchelastic's options: join_timeout=900,...")] = None,
+    total: Annotated[int | None, _option(
+        "--num-processes", text="Ranks on all hosts together.", min=1)] = None,
+    address: Annotated[str | None, _option(
+        "--main-process-ip", "--master-addr", text="The rendezvous's host.")] = None,
+    port: Annotated[int | None, _option(
+        "--main-process-port", "--master-port", text="The rendezvous's port.")] = None,
+    multi_gpu: Annotated[bool, _option("--multi-gpu", text="Use the GPUs.")] = False,
+    accumulation: Annotated[int | None, _option(
+        "--gradient-accumulation-steps", min=1,
+        text="For isotrain.accelerate.")] = None,
+    clipping: Annotated[float | None, _option(
+        "--gradient-clipping", min=0, text="For isotrain.accelerate.")] = None,
+    use_deepspeed: Annotated[bool, _option(
+        "--use-deepspeed", text="zero=2, or --zero-stage.")] = False,
+    use_fsdp: Annotated[bool, _option(
+        "--use-fsdp", text="zero=3, or --fsdp-sharding-strategy.")] = False,
+    zero_stage: Annotated[int | None, _option("--zero-stage")] = None,
+    strategy: Annotated[str | None, _option("--fsdp-sharding-strategy")] = None,
+    offload: Annotated[str | None, _option("--offload-optimizer-device")] = None,
+    deepspeed_file: Annotated[Path | None, _option("--deepspeed-config-file")] = None,
+    dynamo: Annotated[str | None, _option("--dynamo-backend")] = None,
+    run_id: Annotated[str, _option("--rdzv-id")] = "isotrain",
+    rendezvous_kind: Annotated[str, _option("--rdzv-backend")] = "c10d",
+    standalone: Annotated[bool, _option("--standalone")] = False,
+    same_network: Annotated[bool, _option("--same-network")] = False,
+    monitor_interval: Annotated[float | None, _option("--monitor-interval")] = None,
+    quiet: Annotated[bool, _option("-q", "--quiet")] = False,
+    debug: Annotated[bool, _option("--debug")] = False,
+) -> None:
+    """Start a job, on one host or many."""
+    from isotrain import config as configs
+    from isotrain.launch import JobFailed, launch, tuning
+
+    _exclusive({"--config": config, "--deepspeed-config-file": deepspeed_file})
+    _exclusive({"-n": processes, "--num-processes": total})
+    _exclusive({"--rendezvous": rendezvous, "--main-process-ip": address})
+    _exclusive({"-m": module, "--no-python": no_python})
+    _exclusive({"--cpu": cpu, "--multi-gpu": multi_gpu})
+    _exclusive({"--use-deepspeed": use_deepspeed, "--use-fsdp": use_fsdp})
+    _exclusive({"--standalone": standalone, "--hosts": hosts != "1" and hosts})
+    _choice("--rdzv-backend", rendezvous_kind, ["c10d", "static"])
+    if timeout is not None and not 0 < timeout < float("inf"):
+        raise InputError(f"--timeout {timeout:g} is not valid: give a positive number of seconds.")
+    settings = configs.load(config or deepspeed_file)
+    if rendezvous:
+        address, port = _endpoint(rendezvous, port)
+    place = _hosts("1" if standalone else hosts, address, port, host_rank, settings.launch)
+    place = dataclasses.replace(place, name=run_id, options=_pairs(rendezvous_options))
+    if processes is None and (total := total or settings.launch.processes):
+        processes = _share(total, place)
+
+    variables = {
+        "ISOTRAIN_DEVICE": "cpu" if cpu else "auto" if multi_gpu else None,
+        "ISOTRAIN_TIMEOUT": timeout,
+        "ISOTRAIN_COMPILE": _compiles(compiled, dynamo),
+        "ISOTRAIN_GRADIENT_ACCUMULATION_STEPS": accumulation,
+        "ISOTRAIN_GRADIENT_CLIPPING": clipping,
+        "OMP_NUM_THREADS": threads,
+        "CUDA_VISIBLE_DEVICES": _gpus(gpu_ids, settings.launch),
+    }
+    env = {name: str(value) for name, value in variables.items() if value is not None}
+    inert = {
+        "--same-network": same_network,
+        "--monitor-interval": monitor_interval,
+        "--quiet": quiet,
+        "--debug": debug,
+        "--rdzv-conf": rendezvous_options and place.most == 1,
+        "--multi-gpu (torch finds no GPU)": (
+            multi_gpu and not tuning.gpu_count(environment.snapshot() | env)
+        ),
+    }
+    if flags := [flag for flag, given in inert.items() if given]:
+        print(f"isotrain: without effect here: {', '.join(flags)}", file=sys.stderr)
+
+    sharding = _sharding(zero_stage, strategy, offload)
+    default_stage = 3 if use_fsdp else 2 if use_deepspeed and not deepspeed_file else None
+    try:
+        launch(
+            ["-m", *script] if module else script,
+            processes,
+            layout=_layout(layout, settings, sharding, default_stage),
+            precision=precision,
+            config=settings.path,
+            env=env,
+            max_restarts=_first(max_restarts, settings.launch.max_restarts) or 0,
+            grace=grace,
+            hosts=place,
+            start="program" if no_python else "spawn" if no_fork else "fork",
+        )
+    except JobFailed as failure:
+        print(f"error: {failure}", file=sys.stderr)
+        raise typer.Exit(failure.exit_code) from None
+# fmt: on
+
+
+def _first(flag: T | None, fallback: T | None) -> T | None:
+    return fallback if flag is None else flag
+
+
+def _exclusive(flags: dict[str, object]) -> None:
+    if all(flags.values()):
+        raise InputError(f"Give {' or '.join(flags)}, not both.")
+
+
+def _choice(flag: str, value: str, valid: list[str]) -> str:
+    if value.lower() not in valid:
+        raise InputError(f"{flag} {value} is not supported. {suggest(value.lower(), valid)}")
+    return value.lower()
+
+
+def _endpoint(text: str, port: int | None) -> tuple[str, int | None]:
+    if not (found := re.fullmatch(r"(?:\[([\w:.%]+)\]|([\w.-]+))(?::(\d{1,5}))?", text.strip())):
+        raise InputError(f"Cannot read --rendezvous {text}. Write HOST, HOST:PORT or [IPV6]:PORT.")
+    return found[1] or found[2], int(found[3]) if found[3] else port
+
+
+def _hosts(
+    count: str | None, address: str | None, port: int | None, rank: int | None, saved: "Launch"
+) -> "Hosts":
+    from isotrain.launch import Hosts
+
+    count = count or str(saved.hosts or 1)
+    if not (found := re.fullmatch(r"(\d{1,5})(?::(\d{1,5}))?", count.strip())):
+        raise InputError(f"Cannot read --hosts {count}. Give a count such as 2, or a range: 1:4.")
+    most = int(found[2] or found[1])
+    return Hosts(
+        fewest=int(found[1]),
+        most=most,
+        address=address or saved.main_address,
+        port=_first(port, saved.main_port),
+        rank=_first(rank, saved.host_rank if most > 1 else None),
+    )
+
+
+def _share(total: int, hosts: "Hosts") -> int:
+    if hosts.fewest < hosts.most or total % hosts.most:
+        count = hosts.most if hosts.fewest == hosts.most else f"{hosts.fewest} to {hosts.most}"
+        raise InputError(
+            f"{total} processes in all do not divide evenly among {count} hosts. Give -n, the "
+            "number on this host."
+        )
+    return total // hosts.most
+
+
+def _pairs(text: str | None) -> dict[str, int]:
+    pairs = {}
+    for entry in filter(None, (part.strip() for part in re.split("[,;]", text or ""))):
+        if not (found := re.fullmatch(r"(\w+) *= *(\d{1,9})", entry)):
+            raise InputError(f"Cannot read {entry!r} in --rdzv-conf. Write key=number,key=number.")
+        pairs[found[1]] = int(found[2])
+    return pairs
+
+
+def _gpus(text: str | None, saved: "Launch") -> str | None:
+    if text is None:
+        return ",".join(map(str, saved.gpu_ids)) if saved.gpu_ids else None
+    if text.strip().lower() == "all":
+        return None
+    if not re.fullmatch(r"\d+(,\d+)*", ids := text.strip("[] ").replace(" ", "")):
+        raise InputError(f"Cannot read --gpu-ids {text}. Give numbers with commas, or all.")
+    return ids
+
+
+def _compiles(flag: bool, backend: str | None) -> int | None:
+    if backend is None:
+        return 1 if flag else None
+    return int(_choice("--dynamo-backend", backend, ["no", "inductor"]) == "inductor" or flag)
+
+
+def _sharding(stage: int | None, strategy: str | None, offload: str | None) -> dict[str, Any]:
+    """The layout keys that DeepSpeed's and FSDP's flags stand for."""
+    _exclusive({"--zero-stage": stage is not None, "--fsdp-sharding-strategy": strategy})
+    if strategy is not None:
+        stages = _FSDP_STAGES | {str(n): s for n, s in enumerate(_FSDP_STAGES.values(), 1)}
+        stage = stages[_choice("--fsdp-sharding-strategy", strategy, list(stages))]
+    if offload is not None:
+        offload = _choice("--offload-optimizer-device", offload, ["none", "cpu", "nvme"])
+    keys = {"zero": stage, "offload": "disk" if offload == "nvme" else offload}
+    return {key: value for key, value in keys.items() if value is not None}
+
+
+def _layout(
+    text: str | None, settings: "Config", keys: dict[str, Any], default_stage: int | None
+) -> Layout | None:
+    """`--layout`, with what the other frameworks' flags add to it."""
+    if not keys and default_stage is None:
+        return Layout.parse(text) if text else None
+    base = Layout.parse(text or environment.setting("layout") or settings.layout or Layout())
+    for key, value in keys.items():
+        if text and getattr(base, key) not in (value, getattr(Layout(), key)):
+            raise InputError(
+                f"--layout has {key}={getattr(base, key)}, but a flag asks for {value}."
+            )
+    return dataclasses.replace(base, **{"zero": _first(base.zero, default_stage), **keys})

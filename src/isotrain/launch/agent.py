@@ -1,0 +1,265 @@
+"""`launch`: checks the settings, then runs attempts until the job is over."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import secrets
+import shutil
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from isotrain import config as configs
+from isotrain import environment
+from isotrain.errors import InputError
+from isotrain.launch import tuning
+from isotrain.launch.hosts import Hosts, Placement, SingleHost
+from isotrain.launch.nursery import TICK
+from isotrain.launch.outcome import PREEMPTED, JobFailed, Outcome
+from isotrain.launch.ranks import Program, Ranks, Stream
+from isotrain.layout import Layout
+from isotrain.runtime import host
+
+if TYPE_CHECKING:
+    from isotrain.launch.cluster import Cluster
+
+MOST_PROCESSES = 1024
+# After a failure, seconds for the other ranks to end by themselves, and for exit handlers to run.
+_SETTLE, _TIDY_UP = 1.0, 8.0
+
+
+def launch(
+    command: Sequence[str | Path],
+    processes: int | None = None,
+    *,
+    layout: str | Layout | None = None,
+    precision: str | configs.Precision | None = None,
+    config: str | Path | None = None,
+    env: Mapping[str, object] | None = None,
+    max_restarts: int = 0,
+    grace: float = 120.0,
+    hosts: Hosts | None = None,
+    start: Literal["fork", "spawn", "program"] = "fork",
+    stdout: Stream = None,
+    stderr: Stream = None,
+) -> None:
+    """Run `command`, `[script, ...]` or `["-m", module, ...]`, with `processes` ranks here.
+
+    Raises InputError before any process starts, or JobFailed. `env` adds to the ranks' variables,
+    `grace` is their time to save after SIGTERM, and the streams are as for `subprocess`.
+    """
+    hosts, words = hosts or Hosts(), [str(word) for word in command]
+    variables = environment.snapshot() | {name: str(value) for name, value in (env or {}).items()}
+    settings = configs.load(config or variables.get("ISOTRAIN_CONFIG") or None)
+    if settings.path is not None:
+        variables["ISOTRAIN_CONFIG"] = str(settings.path)
+    if settings.cpu:
+        variables.setdefault("ISOTRAIN_DEVICE", "cpu")
+    if layout := layout or variables.get("ISOTRAIN_LAYOUT"):
+        variables["ISOTRAIN_LAYOUT"] = str(layout := Layout.parse(layout)) or "micro=1"
+    if precision := precision or variables.get("ISOTRAIN_PRECISION"):
+        variables["ISOTRAIN_PRECISION"] = str(precision := configs.Precision.parse(str(precision)))
+    chosen = layout or settings.layout or Layout()
+    processes = _process_count(processes, chosen, hosts, variables)
+    if max_restarts < 0 or not grace >= 0:
+        raise InputError("The number of restarts and the grace period cannot be negative.")
+    host.frozen_after()
+    program = Program(
+        command=words,
+        processes=processes,
+        start=_way_to_start(words, start),
+        variables=tuning.tuned(variables, processes),
+        stdout=stdout,
+        stderr=stderr,
+    )
+    cluster: SingleHost | Cluster
+    if hosts.most == 1:
+        cluster = SingleHost(hosts, processes)
+    else:
+        # The store prints a stack trace for every connection that breaks.
+        environment.export({"TORCH_CPP_LOG_LEVEL": "ERROR"}, overwrite=False)
+        from isotrain.launch import cluster as clusters
+
+        shared = {"layout": str(chosen), "precision": str(precision or settings.precision)}
+        cluster = clusters.Cluster(hosts, processes, shared)
+    _run(program, cluster, hosts, max_restarts, grace)
+
+
+def _process_count(
+    given: int | None, layout: Layout, hosts: Hosts, variables: Mapping[str, str]
+) -> int:
+    """Ranks on this host, checked against the layout for every number of hosts."""
+    if given is None:
+        needed = -(-layout.processes // hosts.fewest)
+        given = needed if layout.dp else tuning.gpu_count(variables) or needed
+    if type(given) is not int or not 1 <= given <= MOST_PROCESSES:
+        raise InputError(f"Cannot start {given} processes on a host: give 1 to {MOST_PROCESSES}.")
+    for count in range(hosts.fewest, hosts.most + 1):
+        try:
+            layout.resolve(given * count)
+        except InputError as error:
+            if hosts.most == 1:
+                raise
+            raise InputError(f"On {count} hosts with -n {given} each: {error}") from None
+    return given
+
+
+def _way_to_start(
+    command: list[str], wanted: Literal["fork", "spawn", "program"]
+) -> Literal["fork", "spawn", "program"]:
+    if not command or command == ["-m"]:
+        raise InputError("Give the script or the module to run.")
+    if wanted == "program":
+        if shutil.which(command[0]) is None:
+            raise InputError(f"Cannot find the program {command[0]!r}, or it is not executable.")
+        return wanted
+    source = b""
+    if command[0] != "-m" and not (Path(command[0]) / "__main__.py").is_file():
+        try:
+            source = Path(command[0]).read_bytes()
+        except OSError as error:
+            hint = " For a module, add -m." if not command[0].endswith(".py") else ""
+            raise InputError(
+                f"Cannot read the script {command[0]}: {error.strerror}.{hint}"
+            ) from None
+    # Variables that a script sets before importing torch would come too late for a forked rank.
+    opening = re.split(rb"(?m)^(?:import|from) +torch\b", source, maxsplit=1)
+    sets_early = len(opening) > 1 and re.search(
+        rb"environ(\[.*\] *=[^=]|\.setdefault|\.update)|putenv", opening[0]
+    )
+    return "spawn" if sets_early or sys.platform != "linux" else wanted
+
+
+def _run(
+    program: Program, cluster: SingleHost | Cluster, hosts: Hosts, max_restarts: int, grace: float
+) -> None:
+    run_id, attempts, restarts = secrets.token_hex(8), 0, 0
+    caught: list[int] = []
+    is_over = False
+    try:
+        while True:
+            placement = cluster.next_attempt()
+            variables = _variables(program, placement) | {
+                "TORCHELASTIC_RUN_ID": run_id if hosts.most == 1 else hosts.name,
+                "TORCHELASTIC_RESTART_COUNT": str(attempts),
+                "TORCHELASTIC_MAX_RESTARTS": str(max_restarts),
+            }
+            with _catching_signals(caught):
+                ranks = Ranks(program, placement, variables)
+                try:
+                    outcome = _supervise(ranks, cluster, caught, grace)
+                finally:
+                    ranks.end()
+            attempts += 1
+            is_over = not caught
+            if outcome.kind == "done":
+                return
+            if caught:
+                raise _interruption(caught[0], ranks.trouble)
+            # A change of hosts is no failure, as long as enough of them remain.
+            is_free = outcome.kind == "grown" or (
+                outcome.kind in ("lost", "left") and placement.hosts > hosts.fewest
+            )
+            if outcome.is_final or (not is_free and restarts == max_restarts):
+                raise JobFailed(
+                    outcome.message, outcome.rank, PREEMPTED if outcome.is_orderly else 1
+                )
+            restarts += not is_free
+            is_over = False
+            which = (
+                "with the hosts that are there" if is_free else f"({restarts} of {max_restarts})"
+            )
+            print(f"isotrain: {outcome.message}\nisotrain: restarting {which}", file=sys.stderr)
+    finally:
+        cluster.close(for_all=is_over)
+
+
+def _supervise(
+    ranks: Ranks, cluster: SingleHost | Cluster, caught: list[int], grace: float
+) -> Outcome:
+    """Wait until the hosts agree on an outcome, and this host's ranks have had their time."""
+    decided_at = failed_at = None
+    while True:
+        time.sleep(TICK)
+        ranks.poll()
+        now, trouble = time.monotonic(), ranks.trouble
+        if trouble is not None and trouble.kind == "failed":
+            failed_at = failed_at or now
+        if caught:
+            name = signal.Signals(caught[0]).name
+            cluster.propose(Outcome("left", f"The launcher on {socket.gethostname()} got {name}."))
+        elif trouble is None:
+            if ranks.have_ended:
+                cluster.propose(Outcome("done"))
+        elif not trouble.is_echo or now > (failed_at or now) + _SETTLE:
+            cluster.propose(trouble)
+        if (outcome := cluster.outcome) is None:
+            continue
+        if decided_at is None:
+            decided_at = now
+            if outcome.is_orderly:
+                ranks.signal(signal.SIGINT if caught == [signal.SIGINT] else signal.SIGTERM)
+                if not ranks.have_started:
+                    return outcome
+        # Ctrl-C a second time asks for no more waiting.
+        if ranks.have_ended or caught.count(signal.SIGINT) > 1:
+            return outcome
+        if outcome.is_orderly and failed_at is None:
+            deadline = decided_at + (_TIDY_UP if signal.SIGINT in caught else grace)
+        else:
+            since = max(decided_at, failed_at or 0) if outcome.is_orderly else decided_at
+            deadline = since + (_TIDY_UP if ranks.are_tidying_up else _SETTLE)
+        if now > deadline:
+            return outcome
+
+
+def _interruption(number: int, trouble: Outcome | None) -> BaseException:
+    if number == signal.SIGINT:
+        return KeyboardInterrupt()
+    message = f"Stopped by {signal.Signals(number).name}."
+    # A save that failed must not pass for a clean stop.
+    if trouble is not None and "Traceback" in trouble.message and not trouble.is_echo:
+        return JobFailed(f"{message} Then {trouble.message}", trouble.rank)
+    return JobFailed(message, exit_code=128 + number)
+
+
+def _variables(program: Program, placement: Placement) -> dict[str, str]:
+    """What torchelastic gives its workers, but for the ranks, which the nursery adds."""
+    variables = {
+        "WORLD_SIZE": placement.size,
+        "LOCAL_WORLD_SIZE": program.processes,
+        "GROUP_RANK": placement.host_rank,
+        "GROUP_WORLD_SIZE": placement.hosts,
+        "ROLE_NAME": "default",
+        "ROLE_WORLD_SIZE": placement.size,
+        "MASTER_ADDR": placement.address,
+        "MASTER_PORT": placement.port,
+        "TORCHELASTIC_USE_AGENT_STORE": True,
+        # Another program's ranks are its children, which the nursery cannot watch.
+        "ISOTRAIN_SUPERVISED": "" if program.start == "program" else "1",
+    }
+    # Between hosts, NCCL is better at choosing a network than the route to the rendezvous is.
+    for name in ["GLOO_SOCKET_IFNAME", *["NCCL_SOCKET_IFNAME"] * (placement.hosts == 1)]:
+        if placement.interface and not program.variables.get(name):
+            variables[name] = placement.interface
+    return {name: str(value) for name, value in variables.items()}
+
+
+@contextlib.contextmanager
+def _catching_signals(caught: list[int]) -> Iterator[None]:
+    before = {}
+    if threading.current_thread() is threading.main_thread():
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                before[number] = signal.signal(number, lambda got, _: caught.append(got))
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -1,0 +1,34 @@
+"""Settings that a process must have from its start: threads, the allocator, visible GPUs."""
+
+import subprocess
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+from isotrain.runtime import host
+
+# By default glibc gives each large tensor back to the kernel, and faults it in again next step.
+_ALLOCATOR = {"hugetlb": 1, "mmap_max": 0, "trim_threshold": 1 << 40}
+_GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
+
+
+def gpu_count(variables: Mapping[str, str]) -> int:
+    """The GPUs that ranks with these variables would use. Asks torch only if there is a driver."""
+    wants_cpu = variables.get("ISOTRAIN_DEVICE", "").lower() == "cpu"
+    if wants_cpu or not any(Path(driver).exists() for driver in _GPU_DRIVERS):
+        return 0
+    command = [sys.executable, "-P", "-c", "import torch; print(torch.cuda.device_count())"]
+    words = subprocess.run(command, env=variables, capture_output=True, text=True).stdout.split()
+    return int(words[-1]) if words and words[-1].isdecimal() else 0
+
+
+def tuned(variables: Mapping[str, str], processes: int) -> dict[str, str]:
+    """`variables` with defaults for what the user has not set."""
+    result = dict(variables)
+    if not result.get("OMP_NUM_THREADS"):
+        result["OMP_NUM_THREADS"] = str(max(host.cores() // processes, 1))
+    own = result.get("GLIBC_TUNABLES", "")
+    if "glibc.malloc." not in own and not any(name.startswith("MALLOC_M") for name in result):
+        settings = [f"glibc.malloc.{name}={value}" for name, value in _ALLOCATOR.items()]
+        result["GLIBC_TUNABLES"] = ":".join(filter(None, [own, *settings]))
+    return result

@@ -1,0 +1,162 @@
+"""Ranks that die, freeze, dawdle or leave early, with no launcher to notice."""
+
+import ctypes
+import multiprocessing
+import os
+import re
+import signal
+import socket
+import time
+
+import cloudpickle
+import pytest
+import torch
+
+from isotrain import Layout
+from isotrain.runtime.job import join
+from isotrain.runtime.mesh import Mesh
+from tests import harness
+
+TRANSPORTS = pytest.mark.parametrize("transport", ["shm", "gloo"])
+
+
+def _rank_main(call, variables, log):
+    os.environ.update(variables)
+    os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT), 2)
+    cloudpickle.loads(call)()
+
+
+@pytest.fixture
+def run_to_exit(tmp_path):
+    """Like `run_ranks`, but each rank really exits. Gives their exit codes and their stderr."""
+
+    def run(case, ranks, **settings):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        variables = {f"ISOTRAIN_{name.upper()}": str(value) for name, value in settings.items()}
+        variables |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks)}
+        variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+        processes = []
+        try:
+            for rank in map(str, range(ranks)):
+                own = {**variables, "RANK": rank, "LOCAL_RANK": rank}
+                arguments = (cloudpickle.dumps(case), own, tmp_path / rank)
+                context = multiprocessing.get_context("forkserver")
+                processes.append(context.Process(target=_rank_main, args=arguments))
+                processes[-1].start()
+            for process in processes:
+                process.join(60)
+            codes = [process.exitcode for process in processes]
+        finally:
+            for process in processes:
+                process.kill()
+        return codes, [(tmp_path / str(rank)).read_text() for rank in range(ranks)]
+
+    return run
+
+
+def mesh(**settings):
+    job = join(**settings)
+    return Mesh(job, Layout(dp=job.size))
+
+
+@TRANSPORTS
+def test_a_dead_rank_is_named_by_all_the_others(run_to_exit, transport):
+    def case():
+        world = mesh().world
+        if world.index == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        world.all_reduce(torch.ones(3), wait=False).wait()
+
+    codes, logs = run_to_exit(case, 3, transport=transport)
+    assert codes == [1, -9, 1]
+    assert "PeerError: rank 1 died" in logs[0]
+    assert "PeerError: rank 1 died" in logs[2]
+
+
+def test_a_dead_rank_ends_even_one_that_does_not_wait_for_it(run_to_exit):
+    def case():
+        if mesh().world.index == 0:
+            os.kill(os.getpid(), signal.SIGKILL)
+        time.sleep(600)
+
+    codes, logs = run_to_exit(case, 2, frozen_after=1)
+    assert codes == [-9, 1]
+    assert "rank 0 died" in logs[1]
+
+
+@pytest.mark.parametrize(("transport", "frozen"), [("shm", 0), ("gloo", 1)])
+def test_a_frozen_rank_is_named_and_ended(run_to_exit, transport, frozen):
+    def case():
+        world = mesh().world
+        if world.index == frozen:
+            os.kill(os.getpid(), signal.SIGSTOP)
+        world.barrier()
+
+    codes, logs = run_to_exit(case, 3, transport=transport, frozen_after=1)
+    assert codes == [-9 if rank == frozen else 1 for rank in range(3)]
+    assert f"rank {frozen} is frozen" in logs[2]
+
+
+def test_a_slow_rank_is_reported_and_waited_for_even_if_it_holds_the_gil(run_to_exit):
+    def case():
+        world = mesh().world
+        if world.index == 1:
+            time.sleep(0.6)
+            ctypes.PyDLL(None).sleep(3)
+        world.barrier()
+
+    codes, logs = run_to_exit(case, 2, slow_after=1, frozen_after=1)
+    assert codes == [0, 0]
+    assert logs[0].count("rank 1 is slow") == 1
+    assert re.search(r"rank 1: at work at \S+:\d+\n  rank 0: waiting at", logs[0])
+
+
+@TRANSPORTS
+def test_the_wait_ends_at_the_timeout(run_to_exit, transport):
+    def case():
+        mesh()
+        world = mesh(timeout=2).world
+        if world.index == 0:
+            time.sleep(600)
+        world.receive(torch.ones(1), 0).wait()
+
+    codes, logs = run_to_exit(case, 2, transport=transport, frozen_after=0.1)
+    assert codes == [1, 1]
+    assert re.search(r"(?s)rank 1 timed out after .*rank 0.*Engine\(timeout=", logs[1])
+
+
+@pytest.mark.parametrize(("transport", "short"), [("shm", 0), ("gloo", 1)])
+def test_ranks_that_run_different_numbers_of_steps_get_an_error(run_to_exit, transport, short):
+    def case():
+        own = mesh()
+        for _ in range(2 if own.job.rank == short else 3):
+            own.rollcall.meet("backward")
+
+    codes, logs = run_to_exit(case, 2, transport=transport)
+    assert (codes[short], codes[1 - short]) == (0, 1)
+    call = r"backward at \S+:\d+"
+    assert re.search(
+        f"rank {short}: exited after 2 Engine calls, the last being {call}", logs[1 - short]
+    )
+    assert re.search(f"rank {1 - short}: {call}, its call 3", logs[1 - short])
+
+
+def test_a_rank_may_work_on_alone_after_the_others_have_finished(run_to_exit):
+    def case():
+        own = mesh()
+        own.rollcall.meet("backward")
+        if own.job.rank == 1:
+            time.sleep(4)
+
+    assert run_to_exit(case, 3, frozen_after=0.5, slow_after=0.5) == ([0, 0, 0], ["", "", ""])
+
+
+@pytest.mark.quick
+def test_different_calls_are_an_error_on_every_rank():
+    def case():
+        own = mesh()
+        with pytest.raises(RuntimeError, match=r"(?s)rank 0: gather at .*rank 1: backward at "):
+            own.rollcall.meet(["gather", "backward"][own.job.rank])
+
+    harness.run_ranks(case, 2)
