@@ -1,0 +1,17 @@
+# A small GPT learns Python's language reference, byte by byte.
+model: {type: GPT, vocab_size: 258, context: 64, width: 96, depth: 2, heads: 4}
+data: {type: python_docs, length: 64}
+held_out: 0.05
+batch_size: 32
+
+optimizer: {type: AdamW, lr: 6e-3, betas: [0.9, 0.95], weight_decay: 0.1}
+decay_vectors: false
+schedule: {type: cosine, warmup: 0.1}
+clip_norm: 1.0
+
+max_steps: 400
+evaluate_every: 100
+report_every: 20
+hooks:
+  - Perplexity
+  - {type: Save, every: 100}

@@ -1,0 +1,116 @@
+"""Rows of numbers with a label, held in memory."""
+
+import math
+import re
+from array import array
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+from torch.utils.data import TensorDataset
+
+from isotrain.errors import InputError
+from isotrain.trainer.data import records
+from isotrain.trainer.data.files import Files, find_files
+from isotrain.trainer.data.records import Record
+
+
+class Table(TensorDataset):
+    """`(features, label)` pairs from JSON Lines, CSV or Parquet files.
+
+    `features` defaults to every other named column. To `classify`, labels that are all whole
+    numbers from 0 are class indices; other labels are names, numbered in the order of `classes`,
+    by default sorted. To `regress`, a label is a vector of one number.
+    """
+
+    def __init__(
+        self,
+        files: Files,
+        label: str = "label",
+        features: Sequence[str] | None = None,
+        task: Literal["classify", "regress"] = "classify",
+        classes: Sequence[str] | None = None,
+        decimal: Literal[".", ","] | None = None,
+        encoding: str | None = None,
+    ) -> None:
+        if classes and task != "classify":
+            raise InputError("classes belongs to task=classify. Leave it out.")
+        self.features, self.classes = list(features or ()), list(classes or ())
+        values, labels = array("f"), list[Any]()
+        paths = find_files(files, records.SUFFIXES)
+        for path in paths:
+            numbers = _Numbers(decimal)
+            wanted = [label, *self.features]
+            for record in records.read_records(path, wanted, encoding, others=not self.features):
+                self.features = self.features or [name for name in record.values if name != label]
+                values.extend(numbers.read(record, name) for name in self.features)
+                read = self._class_name if task == "classify" else numbers.read
+                labels.append(read(record, label))
+            numbers.finish()
+        if not values:
+            raise InputError(f"{paths[0]} has no row with a feature beside {label!r}.")
+        targets = self._indices(labels) if task == "classify" else [[value] for value in labels]
+        inputs = torch.frombuffer(values, dtype=torch.float32).view(len(labels), -1)
+        super().__init__(inputs, torch.tensor(targets))
+
+    def _class_name(self, record: Record, column: str) -> str:
+        value = record.values[column]
+        if value is None or isinstance(value, list | dict) or not (name := str(value).strip()):
+            raise record.error(f"{column!r} has no single value.")
+        name = re.sub(r"^(\d+)[.,]0+$", r"\1", name)
+        if self.classes and name not in self.classes:
+            raise record.error(f"{name[:40]!r} is not among the classes {self.classes}.")
+        return name
+
+    def _indices(self, names: list[str]) -> list[int]:
+        if not self.classes and all(re.fullmatch("[0-9]{1,9}", name) for name in names):
+            return [int(name) for name in names]
+        self.classes = self.classes or sorted(set(names))
+        indices = {name: index for index, name in enumerate(self.classes)}
+        return [indices[name] for name in names]
+
+
+class _Numbers:
+    """Reads one file's numbers, with a decimal point or comma, and refuses to guess."""
+
+    def __init__(self, decimal: str | None) -> None:
+        self._mark, self._certain = decimal, decimal is not None
+        self._doubt: InputError | None = None
+
+    def read(self, record: Record, column: str) -> float:
+        given = value = record.values.get(column)
+        if isinstance(value, str):
+            value = value.strip().replace("−", "-")
+            if mark := next((mark for mark in ",." if mark in value), None):
+                self._note(mark, value, record, column)
+            value = value.replace(",", ".")
+        try:
+            number = float(value)  # type: ignore[arg-type]
+        except (TypeError, ValueError, OverflowError):
+            number = math.nan
+        if not abs(number) <= torch.finfo(torch.float32).max:
+            found = "empty" if given in (None, "") else f"{str(given)[:40]!r}"
+            raise record.error(
+                f"{column!r} is {found}, where a finite number was expected. "
+                "Mend it, or list the columns to use as `features`."
+            )
+        return number
+
+    def _note(self, mark: str, text: str, record: Record, column: str) -> None:
+        self._mark = self._mark or mark
+        if mark != self._mark:
+            raise record.error(
+                f"{column!r} is {text[:40]!r}, but the file's decimal mark is {self._mark!r}. "
+                "Write numbers without a thousands separator."
+            )
+        if not re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", text):
+            self._certain = True
+        elif self._doubt is None:
+            self._doubt = record.error(
+                f"{column!r} is {text!r}, where the comma may mark decimals or thousands. "
+                "Give `decimal: ','`, or write numbers without a thousands separator."
+            )
+
+    def finish(self) -> None:
+        if self._doubt and not self._certain:
+            raise self._doubt

@@ -1,0 +1,145 @@
+"""From a recipe to the objects that it describes."""
+
+from __future__ import annotations
+
+import dataclasses
+import random
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
+
+from isotrain.errors import InputError
+from isotrain.hooks import Hook
+from isotrain.trainer.data import Text
+from isotrain.trainer.loop import run_length
+from isotrain.trainer.recipe.entries import Entry
+from isotrain.trainer.recipe.schema import Recipe
+
+
+@dataclass(frozen=True)
+class Assembly:
+    """`recipe` now has its length settled: `stop_at` within it, and the schedule's total."""
+
+    recipe: Recipe
+    dataset: Dataset[Any]
+    loader: DataLoader[Any]
+    eval_loader: DataLoader[Any] | None
+    model: nn.Module
+    loss: Any
+    optimizer: Optimizer
+    scheduler: LRScheduler | None
+    hooks: list[Hook]
+
+    @property
+    def shift_labels(self) -> bool | None:
+        return self.dataset.objective == "next" if isinstance(self.dataset, Text) else None
+
+
+def assemble(recipe: Recipe, device: str = "cpu") -> Assembly:
+    """Build everything, the same on each rank. On the meta device the model takes no memory."""
+    random.seed(recipe.seed)
+    np.random.seed(recipe.seed)
+    torch.manual_seed(recipe.seed)
+    dataset = _dataset(recipe.data)
+    loader, eval_loader = _loaders(recipe, dataset)
+    recipe = _with_length(recipe, loader)
+    with torch.device(device):
+        model = recipe.model.build()
+        loss = recipe.loss.build() if recipe.loss else None
+    if not isinstance(model, nn.Module):
+        raise recipe.model.node.error(f"this made a {type(model).__name__}, not a module.")
+    groups = _parameter_groups(model, recipe)
+    # Some optimizers check the device of their parameters, and refuse meta.
+    if device == "meta":
+        groups = [
+            g | {"params": [nn.Parameter(torch.zeros([1] * p.ndim)) for p in g["params"]]}
+            for g in groups
+        ]
+    optimizer = recipe.optimizer.build(groups)
+    scheduler = recipe.schedule.build(optimizer) if recipe.schedule else None
+    hooks = [entry.build() for entry in recipe.hooks]
+    return Assembly(recipe, dataset, loader, eval_loader, model, loss, optimizer, scheduler, hooks)
+
+
+def _dataset(entry: Entry) -> Any:
+    dataset = entry.build()
+    if isinstance(dataset, IterableDataset):
+        return dataset
+    if not hasattr(dataset, "__getitem__") or not hasattr(dataset, "__len__"):
+        raise entry.node.error(f"this made a {type(dataset).__name__}, not a data set.")
+    if not len(dataset):
+        raise entry.node.error("the data set is empty.")
+    return dataset
+
+
+def _loaders(recipe: Recipe, dataset: Any) -> tuple[DataLoader[Any], DataLoader[Any] | None]:
+    streamed = isinstance(dataset, IterableDataset)
+    if streamed and (recipe.shuffle or isinstance(recipe.held_out, float)):
+        raise recipe.data.node.error(
+            "an iterable data set cannot be shuffled or split. Give `shuffle: false`, and a `type` "
+            "for any `held_out`."
+        )
+    held_out = None
+    if isinstance(recipe.held_out, float):
+        dataset, held_out = _split(dataset, recipe.held_out)
+    elif recipe.held_out is not None:
+        held_out = _dataset(recipe.held_out)
+        for name in ("classes", "features", "vocab_size", "objective"):
+            if (ours := getattr(dataset, name, None)) != getattr(held_out, name, ours):
+                raise recipe.held_out.node.error(
+                    f"its {name} must be the training data's, {ours!r}, but is "
+                    f"{getattr(held_out, name)!r}."
+                )
+
+    def loader(rows: Any, shuffle: bool) -> DataLoader[Any]:
+        generator = torch.Generator().manual_seed(recipe.seed)
+        return DataLoader(
+            rows, recipe.batch_size, shuffle, num_workers=recipe.workers, generator=generator
+        )
+
+    return loader(dataset, recipe.shuffle), None if held_out is None else loader(held_out, False)
+
+
+def _split(dataset: Any, share: float) -> tuple[Dataset[Any], Dataset[Any]]:
+    """The same rows whatever the seed: the end of a text, and else a random choice."""
+    count = len(dataset)
+    kept = count - max(round(share * count), 1)
+    if kept < 1:
+        raise InputError(f"held_out={share} leaves none of the {count} rows to train on.")
+    order: Any = range(count)
+    if not isinstance(dataset, Text):
+        order = torch.randperm(count, generator=torch.Generator().manual_seed(0)).tolist()
+    return Subset(dataset, order[:kept]), Subset(dataset, order[kept:])
+
+
+def _with_length(recipe: Recipe, loader: DataLoader[Any]) -> Recipe:
+    steps = run_length(loader, recipe.epochs, recipe.max_steps)
+    if recipe.stop_at and recipe.stop_at > (steps or 0):
+        steps = recipe.stop_at
+        recipe = dataclasses.replace(recipe, epochs=None, max_steps=steps)
+    if (schedule := recipe.schedule) and schedule.takes("total_steps"):
+        if steps is None and "total_steps" not in schedule.kwargs:
+            raise schedule.node.error("the data has no length, so give the recipe `max_steps`.")
+        schedule = dataclasses.replace(schedule, kwargs={"total_steps": steps} | schedule.kwargs)
+    return dataclasses.replace(recipe, schedule=schedule)
+
+
+def _parameter_groups(model: nn.Module, recipe: Recipe) -> list[dict[str, Any]]:
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    if not parameters:
+        raise recipe.model.node.error("the model has no parameter to train.")
+    if recipe.decay_vectors:
+        return [{"params": parameters}]
+    groups: list[dict[str, Any]] = [
+        {"params": [p for p in parameters if p.ndim > 1]},
+        {"params": [p for p in parameters if p.ndim <= 1], "weight_decay": 0.0},
+    ]
+    if recipe.optimizer.takes("adapt"):
+        groups[1]["adapt"] = False
+    return [group for group in groups if group["params"]]

@@ -1,0 +1,90 @@
+"""Training a recipe. Each rank runs this module on the resolved recipe in the run's folder."""
+
+import sys
+from pathlib import Path
+
+from isotrain import environment
+from isotrain.checkpoint.agreement import on_main
+from isotrain.engine import Engine
+from isotrain.errors import InputError
+from isotrain.launch import launch
+from isotrain.trainer.loop import Trainer
+from isotrain.trainer.recipe.assembly import assemble
+from isotrain.trainer.recipe.checks import RESOLVED
+from isotrain.trainer.recipe.plot import plot_losses
+from isotrain.trainer.recipe.schema import Recipe, read_recipe
+
+
+def start(recipe: Recipe) -> None:
+    """Train a checked recipe: on processes of its own, or in this one if that is all or a rank."""
+    member = environment.membership()
+    if member.rank == 0:
+        _write_resolved(recipe)
+    if recipe.processes == member.size:
+        train(recipe)
+    else:
+        command = ["-m", "isotrain.trainer.recipe.job", str(recipe.folder / RESOLVED)]
+        launch(command, recipe.processes, layout=recipe.layout, precision=recipe.precision)
+
+
+def _write_resolved(recipe: Recipe) -> None:
+    path = recipe.folder / RESOLVED
+    if path.exists() and not path.read_bytes().startswith(b"home: "):
+        raise InputError(
+            f"The run would overwrite {path}, which it did not write. Give another --folder."
+        )
+    try:
+        recipe.folder.mkdir(parents=True, exist_ok=True)
+        partial = path.with_suffix(".partial")
+        partial.write_text(recipe.as_yaml(), encoding="utf-8")
+        partial.replace(path)
+    except OSError as error:
+        raise InputError(
+            f"Cannot write to {recipe.folder}: {error.strerror}. Give another --folder."
+        ) from None
+
+
+def train(recipe: Recipe) -> dict[str, float]:
+    """Train, and leave the metrics, checkpoints, model and plot in the recipe's folder."""
+    folder = recipe.folder
+    engine = Engine(
+        recipe.layout,
+        recipe.precision,
+        exact_random=recipe.exact_random,
+        log_with=("jsonl", *recipe.log_with),
+        log_dir=folder,
+    )
+    parts = assemble(recipe)
+    trainer = Trainer(
+        parts.model,
+        parts.optimizer,
+        parts.loss,
+        parts.scheduler,
+        hooks=parts.hooks,
+        engine=engine,
+        folder=folder,
+        clip_norm=recipe.clip_norm,
+        shift_labels=parts.shift_labels,
+    )
+    try:
+        metrics = trainer.fit(
+            parts.loader,
+            parts.eval_loader,
+            epochs=recipe.epochs,
+            max_steps=min(filter(None, (recipe.max_steps, recipe.stop_at)), default=None),
+            evaluate_every=recipe.evaluate_every,
+            report_every=recipe.report_every,
+        )
+    finally:
+        if engine.is_main_process:
+            plot_losses(folder / "metrics.jsonl", folder / "loss.svg", folder.name)
+    engine.save_model(parts.model, folder / "model")
+    if tokenizer := getattr(parts.dataset, "tokenizer", None):
+        group = engine.mesh.host_world
+        on_main(group, "Saving the tokenizer", lambda: tokenizer.save_pretrained(folder / "model"))
+    engine.print(f"The run is in {folder}")
+    return metrics
+
+
+if __name__ == "__main__":
+    train(read_recipe(Path(sys.argv[1])))
