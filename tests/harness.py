@@ -10,6 +10,7 @@ import itertools
 import multiprocessing
 import multiprocessing.connection
 import os
+import re
 import socket
 import time
 import traceback
@@ -161,3 +162,18 @@ def assert_same(case, *layouts, tolerance=1e-10, expected=None, env=None, **sett
 
 def assert_close(result, expected, tolerance=1e-10):
     torch.testing.assert_close(result, expected, atol=tolerance, rtol=tolerance, check_device=False)
+
+
+def expecting_warning(case, pattern):
+    """The case, which under an Engine must give exactly one warning that matches `pattern`."""
+
+    def checked(engine):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            result = case(engine)
+        ours = [str(w.message) for w in caught if w.category is isotrain.IsotrainWarning]
+        if not isinstance(engine, PlainPyTorch):
+            assert len(ours) == 1 and re.search(pattern, ours[0]), ours
+        return result
+
+    return checked

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from os import PathLike
 from pathlib import Path
-from typing import Any, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
 
 import torch
 from torch import Tensor, nn, optim
@@ -31,7 +31,11 @@ from isotrain.sharding.state import Stateful
 from isotrain.torch_internals import uncompiled, without_modes
 from isotrain.tracking import Trackers
 
+if TYPE_CHECKING:
+    from isotrain.planner import Prediction
+
 T = TypeVar("T")
+Plan = Mapping[str, str]
 StrPath = str | PathLike[str]
 
 
@@ -48,6 +52,8 @@ class Engine:
         *,
         config: Config | StrPath | None = None,
         exact_random: bool = False,
+        compile: bool = False,
+        memory: int | str | None = None,
         cpu: bool = False,
         timeout: float | None = None,
         log_with: Any = None,
@@ -60,21 +66,21 @@ class Engine:
             _first(precision, environment.setting("precision"), self.config.precision, "fp32")
         )
         asked = Layout.parse(given)
+        if memory is not None and not asked.auto:
+            raise InputError("memory= is the limit for layout='auto'. Use that, or leave it out.")
+        self._memory, self._undecided = memory, asked.auto
+        self._global_batch = global_batch
+        self._exact_random = exact_random or self.config.exact_random
+        self._compile = compile or environment.setting("compile") == "1" or self.config.compile
+        self._warn = WarnOnce()
+        self._prepared: dict[int, tuple[Any, Any]] = {}
+        self._registered: list[Stateful] = []
+        self._plan: Plan | None = None
+        self._syncing = True
         with without_modes():
             self._job = join(_first(timeout, self.config.timeout), cpu or self.config.cpu)
-            self._warn = WarnOnce()
-            self.mesh = Mesh(self._job, asked.resolve(self._job.size))
-            exact_random = exact_random or self.config.exact_random
-            self._batch = GlobalBatch(self.mesh, self._warn, global_batch, exact_random)
-            self._policy = Policy(self.precision, self.mesh, self._warn)
-            self._run = Parallelism(self._batch, self._policy)
-            self.checkpointer = checkpoint.Checkpointer(self.mesh)
-        self.checkpointer.register("random", self._batch.randomness)
-        if self._policy.loss_scale is not None:
-            self.checkpointer.register("precision", cast(Stateful, self._policy))
-        self._run.on_step_boundary = self.checkpointer.at_step_boundary
-        self._prepared: dict[int, tuple[Any, Any]] = {}
-        self._syncing = True
+            # Until `prepare` has seen the model, `auto` runs as plain data parallelism.
+            self._lay_out(Layout() if asked.auto else asked)
         self._trackers = Trackers(
             _first(log_with, self.config.log_with),
             _first(log_dir, self.config.log_dir),
@@ -83,6 +89,19 @@ class Engine:
         if self.is_main_process:
             self.config.announce(loop_is_applied=not global_batch)
         self._run.watch()
+
+    def _lay_out(self, layout: Layout) -> None:
+        self.mesh = Mesh(self._job, layout.resolve(self._job.size))
+        self._batch = GlobalBatch(self.mesh, self._warn, self._global_batch, self._exact_random)
+        self._policy = Policy(self.precision, self.mesh, self._warn)
+        self._run = Parallelism(self._batch, self._policy, self._compile)
+        self.checkpointer = checkpoint.Checkpointer(self.mesh)
+        self._run.on_step_boundary = self.checkpointer.at_step_boundary
+        self.checkpointer.register("random", self._batch.randomness)
+        if self._policy.loss_scale is not None:
+            self.checkpointer.register("precision", cast(Stateful, self._policy))
+        for item in self._registered:
+            self.checkpointer.register("object", item)
 
     @property
     def device(self) -> torch.device:
@@ -122,22 +141,26 @@ class Engine:
         self._run.step = value
 
     @overload
-    def prepare(self, only: T, /, *, plan: Mapping[str, str] | None = None) -> T: ...
+    def prepare(self, only: T, /, *, plan: Plan | None = None, sample: Any = None) -> T: ...
 
     @overload
-    def prepare(self, *objects: Any, plan: Mapping[str, str] | None = None) -> Any: ...
+    def prepare(self, *objects: Any, plan: Plan | None = None, sample: Any = None) -> Any: ...
 
-    def prepare(self, *objects: Any, plan: Mapping[str, str] | None = None) -> Any:
+    def prepare(self, *objects: Any, plan: Plan | None = None, sample: Any = None) -> Any:
         """Take in models, optimizers, loaders and schedulers, and return them in the same order.
 
         Models and optimizers are changed in place. `plan` overrides the roles that tensor
-        parallelism infers, by module name pattern.
+        parallelism infers, by module name pattern. `sample` is a global batch for `auto` to plan
+        with, where no loader can be looked into.
         """
         new = [item for item in objects if item is not None and id(item) not in self._prepared]
         if plan and not any(isinstance(item, nn.Module) for item in new):
             raise InputError("plan= describes a model, but this call to prepare has no new one.")
         with without_modes():
             self.mesh.rollcall.meet(f"prepare({', '.join(type(item).__name__ for item in new)})")
+            self._plan = plan or self._plan
+            if self._undecided and new:
+                self._choose_layout(new, sample)
             # Models first: an optimizer needs to know where its parameters went.
             for item in sorted(new, key=lambda item: not isinstance(item, nn.Module)):
                 if id(item) not in self._prepared:
@@ -147,7 +170,34 @@ class Engine:
         results = tuple(item if item is None else self._prepared[id(item)][1] for item in objects)
         return results[0] if len(results) == 1 else results
 
-    def _prepare(self, item: Any, plan: Mapping[str, str] | None) -> Any:
+    def _choose_layout(self, objects: list[Any], sample: Any) -> None:
+        from isotrain import planner
+
+        models, optimizers, loaders = _by_kind(objects)
+        if not models:
+            raise InputError(
+                "layout='auto' is chosen in the first call to prepare, which has no model. Pass "
+                "the model, the optimizer and the loader in one call."
+            )
+        options = {"memory": self._memory, "plan": self._plan, "sample": sample}
+        choice = planner.choose_layout(
+            self._job, models, optimizers, loaders, self.precision, **options
+        )
+        self.print(choice.reason)
+        self._lay_out(choice.layout)
+        self._undecided = False
+
+    def cost(self, sample: Any = None) -> Prediction:
+        """The predicted time and memory of one step in this layout, for what has been prepared."""
+        from isotrain import planner
+
+        kinds = _by_kind({id(given): given for given, _ in self._prepared.values()}.values())
+        with without_modes():
+            return planner.predict(
+                self._job, self.layout, *kinds, self.precision, plan=self._plan, sample=sample
+            )
+
+    def _prepare(self, item: Any, plan: Plan | None) -> Any:
         if isinstance(item, nn.Module):
             if not any(uncompiled(item) is model.module for model in self._run.models):
                 self.checkpointer.models.append(self._run.add_model(uncompiled(item), plan))
@@ -207,6 +257,11 @@ class Engine:
     def autocast(self) -> AbstractContextManager[Any]:
         """The precision that models run in, for code outside them."""
         return self._policy.autocast()
+
+    @property
+    def loss_scale(self) -> float:
+        """What fp16 multiplies the loss by; 1 in other precisions."""
+        return self._policy.scaler.value if self._policy.scaler else 1.0
 
     @property
     def step_was_skipped(self) -> bool:
@@ -289,6 +344,7 @@ class Engine:
                 raise InputError(f"A {type(item).__name__} lacks state_dict or load_state_dict.")
         for item in objects:
             if id(item) not in self._prepared:
+                self._registered.append(item)
                 self.checkpointer.register("object", item)
 
     def _model(self, model: nn.Module) -> ParallelModel:
@@ -321,3 +377,14 @@ class Engine:
 
 def _first(*choices: Any) -> Any:
     return next((choice for choice in choices if choice is not None), None)
+
+
+def _by_kind(
+    objects: Iterable[Any],
+) -> tuple[list[nn.Module], list[optim.Optimizer], list[DataLoader[Any]]]:
+    listed = list(objects)
+    return (
+        [uncompiled(item) for item in listed if isinstance(item, nn.Module)],
+        [item for item in listed if isinstance(item, optim.Optimizer)],
+        [item for item in listed if isinstance(item, DataLoader)],
+    )

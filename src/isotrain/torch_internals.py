@@ -141,9 +141,9 @@ def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
     return inner
 
 
-def set_compiler_callback(callback: Any) -> Any:
-    """Set what `torch.compile` does with new frames (None: nothing), and return the old value."""
-    return torch._C._dynamo.eval_frame.set_eval_frame(callback)
+# Sets what `torch.compile` does with new frames (None: nothing), and returns the old value. Not
+# wrapped in a function, since the compiler would undo the change as that function returned.
+set_compiler_callback = torch._C._dynamo.eval_frame.set_eval_frame
 
 
 def never_compile_alone(function: Any) -> None:
@@ -158,9 +158,6 @@ def fake_tensors() -> Any:
     from torch._subclasses.fake_tensor import FakeTensorMode
 
     return FakeTensorMode(allow_non_fake_inputs=True)
-
-
-never_compile_alone(set_compiler_callback)
 
 
 def flash_attention(
@@ -184,3 +181,38 @@ def flash_attention_backward(tensors: Sequence[Tensor], causal: bool, scale: flo
     unused_seed = [query.new_empty(shape, dtype=torch.uint64) for shape in ((2,), ())]
     kernel = aten._scaled_dot_product_flash_attention_backward
     return kernel(*tensors, *lengths, 0.0, causal, *unused_seed, scale=scale)
+
+
+# As a class's `__torch_function__`, this leaves all handling to `__torch_dispatch__`.
+no_torch_function = torch._C._disabled_torch_function_impl
+
+
+def wrapper_like(cls: type[T], form: Tensor, device: torch.device) -> T:
+    """A tensor of `cls` on `device` that has the shape, strides and dtype of `form`."""
+    wrapper: T = Tensor._make_wrapper_subclass(
+        cls, form.shape, form.stride(), form.storage_offset(), dtype=form.dtype, device=device
+    )
+    return wrapper
+
+
+def changes_arguments(operator: Any) -> bool:
+    """Whether an ATen operator writes to any of its arguments."""
+    return bool(operator._schema.is_mutable)
+
+
+def follow_reshaping(operator: Any, args: Any, kwargs: Any, result: Tensor) -> Any:
+    """Give a wrapper the shape of `result`, after an operator such as `t_` or `squeeze_`."""
+    from torch.utils._python_dispatch import return_and_correct_aliasing
+
+    return return_and_correct_aliasing(operator, args, kwargs, result)
+
+
+def allocation_sizes(profile: Any) -> list[int]:
+    """The CPU allocator's events in a finished profile, in order; a release is negative."""
+    events = [e for e in profile.kineto_results.events() if e.name() == "[memory]"]
+    return [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+
+
+def own_modules(module: torch.nn.Module) -> dict[str, Any]:
+    """The live table of a module's children, which lists a shared one under each of its names."""
+    return module._modules

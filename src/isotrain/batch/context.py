@@ -118,16 +118,18 @@ class GlobalBatch:
                 "weights that are not frozen."
             )
         formula: Formula
+        layout = self.mesh.layout
+        divided = self.over_ranks or self.in_parts or (layout.pp > 1 and layout.micro > 1)
         if weight is not None:
             formula = weighted(loss, weight, self.share)
-        elif self.over_ranks or self.in_parts:
+        elif divided:
             formula = as_formula(loss)
             if isinstance(formula, Term) and formula.kind == "shared" and tag_of(loss) is not WHOLE:
                 formula = self._untraced(formula)
         else:
             formula = Term("shared", loss, 1, loss.dtype, "")
         read = Loss(formula)
-        if self.over_ranks or self.in_parts:
+        if divided:
             read.warn_of_doubts(self.warn)
             self._warn_of_buffers()
         return read

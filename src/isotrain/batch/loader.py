@@ -125,12 +125,17 @@ class PreparedLoader(DataLoader[Any]):
                 decider.epoch = epoch
 
     def state_dict(self) -> dict[str, Any]:
-        return {
+        """The first rank's, since it alone runs the sampler. Every rank calls this."""
+        mesh = self._batch.mesh
+        mesh.rollcall.meet("the loader's state_dict")
+        state = {
             "epoch": self.epoch,
             "position": self._position,
             "order": self._order,
             "start": self._at_start if self._position else self._own_state(),
         }
+        first: dict[str, Any] = mesh.host_world.broadcast_object(state)
+        return first
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.epoch, self._position, self._order = state["epoch"], state["position"], state["order"]

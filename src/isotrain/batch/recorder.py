@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import operator
 from pathlib import PurePath
 from typing import Any
@@ -21,7 +22,7 @@ from isotrain.batch.formula import (
     replace_terms,
     terms_of,
 )
-from isotrain.batch.reductions import LARGEST_TERM, Reduced, Rule
+from isotrain.batch.reductions import LARGEST_TERM, TOKENS_A_ROW, Reduced, Rule
 from isotrain.batch.share import TAG, WHOLE, Share, Tag, set_tag, tag_of
 from isotrain.runtime.lines import user_line
 from isotrain.sharding.wrapper import Function, Wrapper, operation_name
@@ -202,7 +203,15 @@ def _divisor(dividend: Any, divisor: Any) -> Any:
         return divisor
     share = _share_of(dividend)
     sizes = {size for t in sums for size in itertools.accumulate(t.reduced, operator.mul)}
-    counts_rows = number == share.rows or number in sizes
+    like_tokens = number >= TOKENS_A_ROW * share.rows and number % share.rows == 0
+    summed = sum(math.prod(term.reduced) for term in sums)
+    counts_rows = number == share.rows or number in sizes or (like_tokens and summed % number == 0)
+    if like_tokens and not counts_rows and number != share.total:
+        share = share.doubting(
+            f"{site()} divides a sum over rows by {number}, which is taken as a constant unless it "
+            "differs between ranks. If it counts this rank's tokens, pass it as weight= to "
+            "engine.backward; if not, multiply by its inverse instead."
+        )
     total = torch.tensor(number, dtype=torch.float64)
     dtype = torch.promote_types(sums[0].dtype, torch.float32)
     return Term("divisor", total, 1, dtype, site(), share, (), number, counts_rows)

@@ -16,7 +16,8 @@ from isotrain.sharding.wrapper import Function, operation_name
 
 # Larger tensors are data, not the makings of a loss.
 LARGEST_TERM = 4096
-_TOKENS_A_ROW = 8
+# A length of at least this many for each row suggests flattened tokens.
+TOKENS_A_ROW = 8
 
 
 @dataclass
@@ -40,6 +41,8 @@ def rule_for(func: Function) -> Rule | None:
         return _batch_mean
     if name in ("sum", "mean", "nansum", "nanmean", "count_nonzero"):
         return _sum_or_mean
+    if name in ("histc", "bincount", "scatter_add", "scatter_add_"):
+        return _histogram
     if name in ("dot", "trace"):
         return _inner_product
     if name in ("norm", "linalg_norm", "linalg_vector_norm"):
@@ -75,6 +78,17 @@ def _batch_mean(func: Function, args: Any, kwargs: dict[str, Any], rows: int) ->
     return _as_mean(args[0].mean(0), len(args[0]), args[0])
 
 
+def _histogram(func: Function, args: Any, kwargs: dict[str, Any], rows: int) -> Any:
+    """Counts by class, as balance losses make them."""
+    result = func(*args, **kwargs)
+    scatters = operation_name(func).startswith("scatter")
+    source = args[2 * scatters] if len(args) > 2 * scatters else result
+    counts_tokens = source.ndim == result.ndim == 1 and len(source) > len(result)
+    if not counts_tokens or result.requires_grad or result.numel() > LARGEST_TERM:
+        return result
+    return _as_sum(result, source)
+
+
 def _inner_product(func: Function, args: Any, kwargs: dict[str, Any], rows: int) -> Any:
     result = func(*args, **kwargs)
     return _as_sum(result, args[0]) if args else result
@@ -103,7 +117,7 @@ def _runs_over_rows(source: Tensor, dims: Any, result: Tensor, rows: int) -> boo
     if len(dims) == source.ndim:
         return True
     length = source.size(0)
-    flat_tokens = length % rows == 0 and length >= _TOKENS_A_ROW * rows
+    flat_tokens = length % rows == 0 and length >= TOKENS_A_ROW * rows
     # With the sequence first, or after `stack`, the rows are the second dimension.
     return (length == rows or flat_tokens) and source.size(1) != rows
 

@@ -15,6 +15,7 @@ from isotrain.batch.watcher import watch
 from isotrain.errors import InputError, IsotrainError
 from isotrain.parallel import materialize
 from isotrain.parallel.blocks import find_blocks
+from isotrain.parallel.compiling import compile_blocks
 from isotrain.parallel.data.optimizer import ParallelOptimizer
 from isotrain.parallel.data.reducer import Reducer
 from isotrain.parallel.data.residency import Unit
@@ -37,7 +38,8 @@ if TYPE_CHECKING:
 class Parallelism:
     """All that one Engine has prepared. One plain process has no store, and costs nothing."""
 
-    def __init__(self, batch: GlobalBatch, policy: Policy) -> None:
+    def __init__(self, batch: GlobalBatch, policy: Policy, compiles: bool) -> None:
+        self._compiles = compiles
         self.batch, self.mesh, self.policy = batch, batch.mesh, policy
         layout = self.mesh.layout
         needs_store = self.mesh.job.size > 1 or layout.micro > 1 or layout.offload != "none"
@@ -83,6 +85,8 @@ class Parallelism:
         if self.pipeline is not None:
             self.pipeline.add_model(model, blocks, stages)
         in_experts = experts.apply() if experts else set()
+        if self._compiles:
+            compile_blocks(model, blocks, self.batch)
         for name, block in blocks.items():
             self._wrap_block(name, block, tensor, stages, in_experts)
         if self.store is not None:

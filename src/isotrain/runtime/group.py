@@ -47,6 +47,12 @@ class _Watched:
         self.work = None
 
 
+def is_done(pending: Pending) -> bool:
+    """Whether a wait would return at once. gloo does not say until it has been waited for."""
+    work = pending.work if isinstance(pending, _Watched) else None
+    return work is None or (isinstance(work, dist.Work) and work.is_completed())
+
+
 @dataclass(eq=False)
 class Group:
     """Some ranks, of which this one is `ranks[index]`. Peers are named by their index.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -105,10 +106,13 @@ def norms(tensors: Sequence[Tensor], order: float) -> Tensor:
     """The norm of each whole tensor, with one collective for all that are sharded."""
     parts = [local_elements(tensor).detach() for tensor in tensors]
     parts = [part if part.numel() else part.new_zeros(1) for part in parts]
-    values = torch.stack(foreach("norm")(parts, order))
     spreads = [tensor.spread for tensor in tensors if isinstance(tensor, Sharded)]
     if not spreads:
-        return values
+        return torch.stack(foreach("norm")(parts, order))
+    dtype = functools.reduce(torch.promote_types, (part.real.dtype for part in parts))
+    # In half precision, round once, as one process does.
+    wide = {"dtype": torch.float32} if dtype.itemsize < 4 else {}
+    values = torch.stack(foreach("norm")(parts, order, **wide))
     mesh = spreads[0].mesh
     mesh.rollcall.meet(f"the norm of {len(tensors)} sharded tensors")
     owned = [t.spread.owned if isinstance(t, Sharded) else mesh.job.rank == 0 for t in tensors]
@@ -116,9 +120,9 @@ def norms(tensors: Sequence[Tensor], order: float) -> Tensor:
     powers = torch.where(counted, values.to(mesh.device, torch.float64), 0)
     if order == math.inf:
         mesh.world.all_reduce(powers, "max")
-        return powers.to(values.dtype)
+        return powers.to(dtype)
     mesh.world.all_reduce(powers.pow_(order))
-    return powers.pow_(1 / order).to(values.dtype)
+    return powers.pow_(1 / order).to(dtype)
 
 
 def _norm_order(args: tuple[Any, ...], kwargs: dict[str, Any]) -> float | None:

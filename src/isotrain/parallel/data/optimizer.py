@@ -13,9 +13,12 @@ import torch
 from torch import Tensor, optim
 
 from isotrain.errors import IsotrainError
+from isotrain.parallel.data.offload import Offload
 from isotrain.parallel.data.reducer import elements
+from isotrain.parallel.data.shelves import shelf_for
 from isotrain.parallel.data.slots import Slot
 from isotrain.parallel.data.store import Store
+from isotrain.precision.policy import Policy
 from isotrain.sharding.sharded import Sharded, local_elements
 from isotrain.sharding.spread import Spread
 from isotrain.sharding.wrapper import Function
@@ -32,6 +35,7 @@ class Run(Protocol):
     """What an optimizer needs from the rest of the run."""
 
     store: Store | None
+    policy: Policy
 
     def parameter_names(self) -> dict[int, str]: ...
 
@@ -56,6 +60,7 @@ class ParallelOptimizer:
         kind = type(optimizer)
         self._elementwise = any(kind.step is known.step for known in _ELEMENTWISE)
         self.shards = self._elementwise or getattr(kind, "shards_exactly", False)
+        self._offload: Offload | None = None
         if self._store is None:
             optimizer.register_step_post_hook(lambda *_: run.after_step(self))
             return
@@ -63,6 +68,8 @@ class ParallelOptimizer:
         self.shards = (
             self.shards or layout.zero is not None or layout.replicas > 1
         ) and layout.zero != 0
+        if (shelf := shelf_for(layout.offload, self._store.mesh.device)) is not None:
+            self._offload = Offload(optimizer, shelf)
         self._refuse_what_cannot_be_exact()
         self._inner_step = optimizer.step
 
@@ -92,6 +99,14 @@ class ParallelOptimizer:
                 f"{name} works on all parameters as one vector, so it cannot be sharded. Use a "
                 "layout with zero=0, and without tp, pp or ep."
             )
+        if isinstance(self.optimizer, optim.LBFGS) and self._run.policy.scaler is not None:
+            raise IsotrainError(f"{name} cannot skip a step when fp16 overflows. Use bf16 or fp32.")
+        if self._offload is not None and not self._elementwise:
+            kinds = ", ".join(kind.__name__ for kind in _ELEMENTWISE)
+            raise IsotrainError(
+                f"offload={layout.offload} steps a slice of the state at a time, which may not be "
+                f"exact for {name}. Leave offload out, or use one of {kinds}."
+            )
         if any(group.get("differentiable") for group in self.optimizer.param_groups):
             raise IsotrainError(f"{name} cannot be differentiable=True in a parallel layout.")
 
@@ -115,8 +130,11 @@ class ParallelOptimizer:
                     # Schedulers warn if they are stepped before their optimizer ever was.
                     self.optimizer._opt_called = True  # type: ignore[attr-defined]
                     return loss
-                with self._standing_in() as stepped:
-                    self._inner_step(**kwargs)
+                with self._standing_in() as (stepped, originals):
+                    if self._offload is None:
+                        self._inner_step(**kwargs)
+                    else:
+                        self._offload.step(self._inner_step, originals)
                 self._store.publish(dict.fromkeys(slot.bucket for slot in stepped))
         self._run.after_step(self)
         return loss
@@ -127,11 +145,15 @@ class ParallelOptimizer:
             return None
         divides = self.shards or slot.bucket.separate or slot.bucket.shards_gradients
         spread = slot.divided if divides else slot.held
-        return None if slot.is_plain and spread.shards.size == 1 else (slot, spread)
+        as_it_is = slot.is_plain and spread.shards.size == 1 and self._offload is None
+        return None if as_it_is else (slot, spread)
 
     @contextmanager
-    def _standing_in(self) -> Iterator[list[Slot]]:
-        """Swap the stand-ins in, and yield the slots whose shards are about to change."""
+    def _standing_in(self) -> Iterator[tuple[list[Slot], dict[Tensor, Tensor]]]:
+        """Swap the stand-ins in.
+
+        Yields the slots whose shards are about to change, and each stand-in's parameter.
+        """
         assert self._store is not None
         optimizer = self.optimizer
         groups, state = [dict(group) for group in optimizer.param_groups], optimizer.state
@@ -155,7 +177,7 @@ class ParallelOptimizer:
                     group["params"].append(stand_in)
                     stand_ins.append((parameter, stand_in, spread))
                 self._choose_fused(group)
-            yield stepped
+            yield stepped, {new: old for old, new, _ in stand_ins if new is not old}
         finally:
             for parameter, stand_in, spread in stand_ins:
                 if stand_in in optimizer.state:
@@ -182,11 +204,20 @@ class ParallelOptimizer:
                 isinstance(value, Sharded) and value.spread is spread
             ):
                 # State from before prepare, or from the optimizer's own load_state_dict.
-                own = elements(value, spread).to(parameter.device, copy=True)
-                converted[key] = Sharded(own, spread)
+                own = elements(value, spread)
+                converted[key] = Sharded(
+                    self._room(parameter, key, spread, value.dtype).copy_(own), spread
+                )
         if not self._elementwise:
             return converted
         return {key: local_elements(value) for key, value in converted.items()}
+
+    def _room(self, parameter: Tensor, key: str, spread: Spread, dtype: torch.dtype) -> Tensor:
+        """Where this rank's elements of one entry of the state are to be kept."""
+        count = spread.stop - spread.start
+        if self._offload is not None:
+            return self._offload.home(parameter, key, count, dtype)
+        return torch.empty(count, dtype=dtype, device=parameter.device)
 
     def _outward(self, entries: dict[str, Any], stand_in: Tensor, spread: Spread | None) -> Any:
         if spread is None or not self._elementwise:
@@ -237,10 +268,7 @@ class ParallelOptimizer:
             and tuple(shape) == parameter.shape
             and (shape or key not in _COUNTERS)
         ):
-            spread = place[1]
-            value: Tensor = Sharded(
-                torch.empty(spread.stop - spread.start, dtype=dtype, device=device), spread
-            )
+            value: Tensor = Sharded(self._room(parameter, key, place[1], dtype), place[1])
         else:
             value = torch.empty(shape, dtype=dtype, device=device)
         self.assign(name, key, value)

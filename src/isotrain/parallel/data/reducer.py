@@ -137,8 +137,7 @@ class Reducer:
                 self._finish(self._in_flight.popleft())
             if self._stages.size > 1:
                 self._join_stages()
-            if self.loss_scale is not None:
-                factor = (1 if factor is None else factor) / self.loss_scale
+            factor = self._policy.unscaling(list(self._summed.values()), factor)
             if factor is not None and self._summed:
                 foreach("mul_")(list(self._summed.values()), factor)
             for slot, flat in self._summed.items():

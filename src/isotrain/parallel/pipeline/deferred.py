@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from isotrain.batch.objective import Seeds
 from isotrain.sharding.wrapper import Function, Wrapper
 
+_PLAIN = {Tensor, torch.nn.Parameter}
 # A weight, and how to compute its gradient.
 Postponed = tuple[Tensor, Callable[[], Tensor]]
 
@@ -39,6 +40,11 @@ class DeferredWeightGradients(TorchFunctionMode):
         if not kwargs and func is torch.addmm and len(args) == 3 and _can_wait(*args[1:]):
             product = self._product(args[1], args[2], transposed=False)
             return product + args[0].to(product.dtype)
+        placed = [kind for kind in types if issubclass(kind, Wrapper) and kind.depth == 2]
+        if func in (F.linear, torch.addmm) and len(placed) == len(set(types) - _PLAIN) > 0:
+            # Tensor parallelism comes back with this rank's part of the product.
+            with self:
+                return placed[0].handle(func.__name__, func, args, kwargs or {})
         return func(*args, **(kwargs or {}))
 
     def _product(self, x: Tensor, weight: Tensor, transposed: bool) -> Tensor:
@@ -54,7 +60,7 @@ class DeferredWeightGradients(TorchFunctionMode):
 
 
 def _can_wait(x: Tensor, weight: Tensor) -> bool:
-    plain = not isinstance(x, Wrapper) and type(weight) is torch.nn.Parameter
+    plain = not isinstance(x, Wrapper) and not isinstance(weight, Wrapper)
     return plain and x.requires_grad and weight.requires_grad and weight.ndim == 2
 
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from isotrain.errors import IsotrainError
-from isotrain.runtime.group import Pending
+from isotrain.runtime.group import Pending, is_done
 from isotrain.runtime.mesh import Mesh
 from isotrain.sharding.wrapper import Function, Wrapper
 from isotrain.torch_internals import make_wrapper
@@ -149,6 +149,8 @@ class Wires:
     def send(self, tensor: Tensor, stage: int, gradient: bool) -> None:
         peer = stage % self.ranks.size
         copy = tensor.detach().clone(memory_format=torch.contiguous_format)
+        while self._sent and is_done(self._sent[0][0]):
+            self._sent.pop(0)[0].wait()
         if copy.numel():
             flow = self._flows[gradient, self.ranks.index < peer]
             self._sent.append((flow.send(copy.view(-1).view(torch.uint8), peer), copy))

@@ -1,0 +1,32 @@
+# Each target makes its own virtual environment from the pinned versions in requirements/.
+PYTHON ?= python3
+
+.PHONY: demo test quick lint bench gpu
+.PRECIOUS: .venv-%/ready
+
+demo: .venv-demo/ready
+	.venv-demo/bin/isotrain launch -n 2 examples/finetune_lm.py $(ARGS)
+
+test: .venv-test/ready
+	.venv-test/bin/pytest $(ARGS)
+
+quick: .venv-test/ready
+	.venv-test/bin/pytest -m quick $(ARGS)
+
+lint: .venv-test/ready
+	.venv-test/bin/ruff check .
+	.venv-test/bin/ruff format --check .
+	.venv-test/bin/mypy
+	.venv-test/bin/lint-imports
+
+bench: .venv-bench/ready
+	PATH="$(CURDIR)/.venv-bench/bin:$$PATH" python benchmarks/all.py $(ARGS)
+
+# Ranks take a GPU each where there are enough, so this is the check for a GPU machine.
+gpu: test bench
+
+.venv-%/ready: requirements/%.in requirements/pins.txt pyproject.toml
+	$(PYTHON) -m venv .venv-$*
+	.venv-$*/bin/pip install --quiet -c requirements/pins.txt torch
+	.venv-$*/bin/pip install --quiet -c requirements/pins.txt -r $< -e .
+	touch $@

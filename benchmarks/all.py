@@ -1,0 +1,12 @@
+"""Run the benchmarks of `make bench`, one after another. Arguments go to steps.py."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+HERE = Path(__file__).parent
+
+subprocess.run([sys.executable, HERE / "steps.py", *sys.argv[1:]], check=True)
+for name in () if sys.argv[1:] else ("startup.py", "checkpoint.py"):
+    print(flush=True)
+    subprocess.run([sys.executable, HERE / name], check=True)

@@ -1,0 +1,227 @@
+"""One rank of one contender in `steps.py`: it trains a step whenever it is asked to.
+
+Each contender takes a model and the global batches, and returns a function that trains on the next
+batch and gives this rank's loss.
+"""
+
+import os
+import resource
+import sys
+import time
+from multiprocessing.connection import Client
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch.utils.data import DataLoader
+from workloads import WORKLOADS
+
+RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+CUDA = torch.cuda.device_count() >= RANKS
+DEVICE = torch.device("cuda", RANK) if CUDA else torch.device("cpu")
+RATE = 1e-4
+
+
+def loss_of(model, ids):
+    return model(input_ids=ids, labels=ids, use_cache=False).loss
+
+
+def own_rows(batches):
+    return (ids.chunk(RANKS)[RANK].to(DEVICE) for ids in batches)
+
+
+def plain_loop(model, optimizer, batches, backward=torch.Tensor.backward):
+    def step():
+        loss = loss_of(model, next(batches))
+        backward(loss)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.item()
+
+    return step
+
+
+def join():
+    dist.init_process_group("nccl" if CUDA else "gloo")
+    return dist.init_device_mesh(DEVICE.type, (RANKS,))
+
+
+def isotrain(model, batches):
+    from isotrain import Engine
+
+    engine = Engine(cpu=not CUDA)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=RATE)
+    loader = DataLoader(batches.flatten(0, 1), batches.size(1))
+    model, optimizer, loader = engine.prepare(model, optimizer, loader)
+    rows = iter(loader)
+
+    def step():
+        loss = engine.forward_backward(lambda ids: loss_of(model, ids), next(rows))
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.item()
+
+    return step
+
+
+def accelerate(model, batches):
+    from accelerate import Accelerator
+
+    accelerator = Accelerator(cpu=not CUDA)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=RATE)
+    loader = DataLoader(batches.flatten(0, 1), batches.size(1) // RANKS)
+    model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+    return plain_loop(model, optimizer, iter(loader), accelerator.backward)
+
+
+def ddp(model, batches):
+    join()
+    model = torch.nn.parallel.DistributedDataParallel(
+        model.to(DEVICE), gradient_as_bucket_view=True
+    )
+    optimizer = torch.optim.AdamW(model.parameters(), lr=RATE, fused=True)
+    return plain_loop(model, optimizer, own_rows(batches))
+
+
+def fsdp2(model, batches):
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = join()
+    for module in (*model.model.layers, model):
+        fully_shard(module, mesh=mesh)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=RATE, fused=True)
+    return plain_loop(model, optimizer, own_rows(batches))
+
+
+def deepspeed(model, batches):
+    os.environ.update(DS_ACCELERATOR=DEVICE.type, LOCAL_SIZE=str(RANKS))
+    import deepspeed
+
+    config = {
+        "train_micro_batch_size_per_gpu": batches.size(1) // RANKS,
+        "zero_optimization": {"stage": 3},
+        "gradient_clipping": 0,
+    }
+    optimizer = torch.optim.AdamW(model.parameters(), lr=RATE, fused=True)
+    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+    rows = own_rows(batches)
+
+    def step():
+        loss = loss_of(engine, next(rows))
+        engine.backward(loss)
+        engine.step()
+        return loss.item()
+
+    return step
+
+
+def torch_tp(model, batches):
+    from torch.distributed.tensor import DTensor, Replicate, parallel
+
+    mesh, column, row = join(), parallel.ColwiseParallel, parallel.RowwiseParallel
+    plan = {
+        "model.embed_tokens": row(input_layouts=Replicate()),
+        "lm_head": column(output_layouts=Replicate()),
+        **{f"model.layers.*.self_attn.{name}_proj": column() for name in "qkv"},
+        **{f"model.layers.*.mlp.{name}_proj": column() for name in ("gate", "up")},
+        "model.layers.*.self_attn.o_proj": row(),
+        "model.layers.*.mlp.down_proj": row(),
+    }
+    parallel.parallelize_module(model.to(DEVICE), mesh, plan)
+    groups = [
+        {"params": [p for p in model.parameters() if isinstance(p, DTensor) == sharded]}
+        for sharded in (True, False)
+    ]
+    optimizer = torch.optim.AdamW(groups, lr=RATE, fused=True)
+    return plain_loop(model, optimizer, (ids.to(DEVICE) for ids in batches))
+
+
+class LlamaStage(torch.nn.Module):
+    """One of two stages. The head costs about as much as two and a half layers."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.body, self.head = model.model, model.lm_head if RANK else None
+        cut = len(self.body.layers) * 2 // 3
+        self.body.layers = self.body.layers[cut:] if RANK else self.body.layers[:cut]
+        setattr(self.body, "embed_tokens" if RANK else "norm", torch.nn.Identity())
+
+    def forward(self, x):
+        if self.head is None:
+            return self.body(input_ids=x, use_cache=False).last_hidden_state
+        return self.head(self.body(inputs_embeds=x, use_cache=False).last_hidden_state)
+
+
+def torch_pp(model, batches):
+    from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+
+    def loss_fn(logits, ids):
+        return F.cross_entropy(
+            logits.flatten(0, 1), F.pad(ids[:, 1:], (0, 1), value=-100).flatten()
+        )
+
+    join()
+    module = LlamaStage(model).to(DEVICE)
+    schedule = Schedule1F1B(PipelineStage(module, RANK, RANKS, DEVICE), 4, loss_fn)
+    optimizer = torch.optim.AdamW(module.parameters(), lr=RATE, fused=True)
+    rows = iter(batches)
+
+    def step():
+        ids, losses = next(rows).to(DEVICE), []
+        if RANK:
+            schedule.step(target=ids, losses=losses, return_outputs=False)
+        else:
+            schedule.step(ids)
+        optimizer.step()
+        optimizer.zero_grad()
+        return torch.stack(losses).mean().item() if losses else None
+
+    return step
+
+
+def gemm_rate():
+    """The best rate of a large matrix product, in operations a second, with all ranks busy."""
+    size = 8192 if CUDA else 1024
+    a, b, product = torch.randn(3, size, size, device=DEVICE)
+    return 2 * size**3 / min(timed(lambda: torch.mm(a, b, out=product))[0] for _ in range(6))
+
+
+def timed(work):
+    started = time.perf_counter()
+    result = work()
+    if CUDA:
+        torch.cuda.synchronize()
+    return time.perf_counter() - started, result
+
+
+def peak_bytes():
+    if CUDA:
+        return torch.cuda.max_memory_allocated()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
+
+
+def main(contender, workload_name, steps, address):
+    if CUDA:
+        torch.cuda.set_device(DEVICE)
+    workload = WORKLOADS[workload_name]
+    torch.manual_seed(0)
+    model = workload.model().train()
+    operations = workload.operations(model)
+    batches = torch.randint(model.config.vocab_size, (int(steps), workload.rows, workload.length))
+    step = globals()[contender](model, batches)
+    requests = {
+        "steps": lambda: timed(lambda: [step() for _ in range(workload.steps_a_turn)]),
+        "limit": lambda: operations / RANKS / gemm_rate(),
+        "peak": peak_bytes,
+    }
+    with Client(address) as driver:
+        while request := driver.recv():
+            driver.send(requests[request]())
+    if dist.is_initialized() and contender != "isotrain":
+        dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

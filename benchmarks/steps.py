@@ -1,0 +1,179 @@
+"""Time a training step under isotrain and its peers, on two ranks, in alternating turns.
+
+    python benchmarks/steps.py [RACE ...] [--turns 5] [--chart FILE.svg]
+
+The contenders of a race stay alive and take turns, so that drift in the machine's speed falls on
+all alike. The first turn warms up and is not counted. All must reach the same loss.
+"""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from multiprocessing.connection import Listener
+from pathlib import Path
+from socket import setdefaulttimeout
+
+from chart import bar_chart
+from workloads import WORKLOADS
+
+RANKS, PATIENCE = 2, 900
+PEERS = {
+    "accelerate": "Accelerate",
+    "ddp": "tuned DDP",
+    "fsdp2": "FSDP2",
+    "deepspeed": "DeepSpeed ZeRO-3",
+    "torch_tp": "torch TP",
+    "torch_pp": "torch 1F1B",
+}
+# A race is (workload, contender) pairs. A contender is a peer or a layout; the first is the base.
+RACES = {
+    "finetune": [("finetune", name) for name in ("dp=2", "accelerate", "ddp")],
+    "finetune-zero3": [("finetune", name) for name in ("zero=3", "fsdp2", "deepspeed")],
+    "small": [("small", name) for name in ("dp=2", "accelerate", "ddp")],
+    "small-zero3": [("small", name) for name in ("zero=3", "fsdp2", "deepspeed")],
+    "small-tp": [("small", name) for name in ("tp=2", "torch_tp")],
+    "small-pp": [("small", name) for name in ("pp=2,micro=4", "torch_pp")],
+    "long": [("long", name) for name in ("dp=2", "cp=2", "ddp")],
+    "scaling": [(name, "dp=2") for name in ("small", "small-10x-batch", "small-10x-depth")],
+}
+
+
+@dataclass
+class Contender:
+    workload: str
+    name: str
+    ranks: list = field(default_factory=list)
+    seconds: list = field(default_factory=list)
+    loss: float = 0
+
+    @property
+    def label(self):
+        return PEERS.get(self.name, f"isotrain {self.name}")
+
+    def start(self, folder, turns, stack):
+        address = str(Path(folder) / f"{self.workload}-{self.name}")
+        self.listener = stack.enter_context(Listener(address))
+        self.log = Path(f"{address}.log")
+        steps = (turns + 1) * WORKLOADS[self.workload].steps_a_turn
+        environment = dict(
+            os.environ, GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo"
+        )
+        if self.name in PEERS:
+            launcher = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+            launcher.append(f"--nproc-per-node={RANKS}")
+            environment["OMP_NUM_THREADS"] = str(max(os.cpu_count() // RANKS, 1))
+        else:
+            launcher = ["isotrain", "launch", f"-n{RANKS}", f"--layout={self.name}"]
+        script = Path(__file__).with_name("contenders.py")
+        function = self.name if self.name in PEERS else "isotrain"
+        command = [sys.executable, "-m", *launcher, script, function, self.workload, str(steps)]
+        with self.log.open("w") as log:
+            self.process = subprocess.Popen(
+                [*command, address], env=environment, stdout=log, stderr=log
+            )
+        stack.callback(self.stop)
+
+    def connect(self):
+        for _ in range(PATIENCE):
+            try:
+                self.ranks.append(self.listener.accept())
+            except TimeoutError:
+                if self.process.poll() is not None:
+                    break
+            if len(self.ranks) == RANKS:
+                return
+        self.fail("did not start")
+
+    def ask(self, request):
+        for rank in self.ranks:
+            rank.send(request)
+        try:
+            if all(rank.poll(PATIENCE) for rank in self.ranks):
+                return [rank.recv() for rank in self.ranks]
+        except (EOFError, OSError):
+            self.process.wait(PATIENCE)
+        return self.fail("stopped")
+
+    def take_turn(self):
+        answers = self.ask("steps")
+        self.seconds.append(max(seconds / len(losses) for seconds, losses in answers))
+        self.loss = statistics.mean(x[-1] for _, x in answers if x[-1] is not None)
+
+    def fail(self, what):
+        sys.exit(f"{self.label} {what} on {self.workload}:\n{self.log.read_text()[-4000:]}")
+
+    def stop(self):
+        try:
+            for rank in self.ranks:
+                rank.send(None)
+            self.process.wait(20 if self.ranks else 0)
+        except (OSError, subprocess.TimeoutExpired):
+            self.process.terminate()
+
+
+def spread(values, form):
+    middle, low, high = statistics.median(values), min(values), max(values)
+    return f"{middle:{form}} ({low:{form}} to {high:{form}})"
+
+
+def race(name, turns):
+    """Print a race's rows, and return each other contender's time over the first's."""
+    contenders = [Contender(*entry) for entry in RACES[name]]
+    base, limits = contenders[0], []
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        for contender in contenders:
+            contender.start(folder, turns, stack)
+        for contender in contenders:
+            contender.connect()
+        for turn in range(turns + 1):
+            limits.append(max(base.ask("limit")))
+            for contender in contenders[:: -1 if turn % 2 else 1]:
+                contender.take_turn()
+        peaks = [max(contender.ask("peak")) for contender in contenders]
+
+    ratios = {}
+    for contender, peak in zip(contenders, peaks, strict=True):
+        same_work = contender.workload == base.workload
+        if same_work and abs(contender.loss - base.loss) > 1e-3:
+            sys.exit(f"{contender.label} reached a loss of {contender.loss}, not {base.loss}.")
+        seconds = contender.seconds[1:]
+        relative = [own / first for own, first in zip(seconds, base.seconds[1:], strict=True)]
+        share = statistics.median(
+            limit / own for limit, own in zip(limits[1:], seconds, strict=True)
+        )
+        cells = [contender.workload, contender.label, f"{statistics.median(seconds):.2f}"]
+        cells += ["1" if contender is base else spread(relative, ".2f"), f"{peak / 1e6:,.0f}"]
+        cells += [f"{share:.0%}" if same_work else "", f"{contender.loss:.4f}"]
+        print("|", " | ".join(cells), "|", flush=True)
+        if contender.name in PEERS:
+            ratios[f"{base.workload}, {base.name}: against {contender.label}"] = statistics.median(
+                relative
+            )
+    return ratios
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("races", nargs="*", metavar="RACE", help=", ".join(RACES))
+    parser.add_argument("--turns", type=int, default=5)
+    parser.add_argument("--chart", type=Path, help="write the ratios as an SVG chart")
+    args = parser.parse_args()
+    if unknown := set(args.races) - set(RACES):
+        parser.error(f"unknown race {unknown.pop()!r}; choose from {', '.join(RACES)}")
+    setdefaulttimeout(1)
+    print("| Workload | Contender | s a step | Time ratio | Peak MB a rank | Of the limit | Loss |")
+    print("|---|---|--:|--:|--:|--:|--:|")
+    ratios = {}
+    for name in args.races or RACES:
+        ratios |= race(name, args.turns)
+    if args.chart:
+        args.chart.write_text(bar_chart(ratios))
+
+
+if __name__ == "__main__":
+    main()

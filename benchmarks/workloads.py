@@ -1,0 +1,39 @@
+"""The models and batches that `steps.py` trains, in float32 with AdamW."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Workload:
+    rows: int
+    length: int
+    layers: int | None = 6  # None stands for SmolLM2-135M
+    steps_a_turn: int = 1
+
+    def model(self):
+        import torch
+        from transformers import AutoModelForCausalLM, LlamaConfig
+
+        if self.layers is None:
+            name = "HuggingFaceTB/SmolLM2-135M"
+            return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        sizes = {"hidden_size": 256, "intermediate_size": 768, "vocab_size": 8192}
+        config = LlamaConfig(**sizes, num_hidden_layers=self.layers, num_attention_heads=4)
+        return AutoModelForCausalLM.from_config(config)
+
+    def operations(self, model):
+        """Of the matrix products in a step: the linear layers, and attention's causal half."""
+        from torch import nn
+
+        weights = sum(m.weight.numel() for m in model.modules() if isinstance(m, nn.Linear))
+        attention = model.config.num_hidden_layers * model.config.hidden_size * self.length
+        return 6 * self.rows * self.length * (weights + attention)
+
+
+WORKLOADS = {
+    "finetune": Workload(4, 128, layers=None),
+    "small": Workload(8, 128, steps_a_turn=2),
+    "long": Workload(2, 2048),
+    "small-10x-batch": Workload(80, 128),
+    "small-10x-depth": Workload(8, 128, layers=60),
+}

@@ -1,0 +1,250 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils.data import DataLoader, TensorDataset
+
+from tests.cases import STAGES, classify, mlp, sgd, table, training
+from tests.harness import (
+    PlainPyTorch,
+    RankFailure,
+    assert_same,
+    expecting_warning,
+    gradients,
+    run_engine,
+    weights,
+)
+
+CLASSES = torch.tensor([0.2, 1.0, 3.0], dtype=torch.float64)
+
+
+def hidden_labels(y):
+    return y.masked_fill(y == 0, -100)
+
+
+def signs(y):
+    return (y > 0).double() * 2 - 1
+
+
+def ctc(out, x, y, reduction):
+    frames = torch.stack([out, out * 2, -out, out + 1]).log_softmax(-1)
+    targets = torch.stack([y.clamp(min=1), 3 - y.clamp(min=1)], 1)
+    return F.ctc_loss(frames, targets, torch.full_like(y, 4), 1 + y % 2, reduction=reduction)
+
+
+FUNCTIONAL = {
+    "binary_cross_entropy": lambda o, x, y: (o.sigmoid(), x[:, :3].sigmoid()),
+    "binary_cross_entropy_with_logits": lambda o, x, y: (o, x[:, :3].sigmoid()),
+    "cosine_embedding_loss": lambda o, x, y: (o, x[:, :3], signs(y)),
+    "cross_entropy": lambda o, x, y: (o, hidden_labels(y), CLASSES),
+    "gaussian_nll_loss": lambda o, x, y: (o, x[:, :3], o.exp()),
+    "hinge_embedding_loss": lambda o, x, y: (o[:, 0], signs(y)),
+    "huber_loss": lambda o, x, y: (o, x[:, :3]),
+    "kl_div": lambda o, x, y: (o.log_softmax(1), x[:, :3].softmax(1)),
+    "l1_loss": lambda o, x, y: (o, x[:, :3]),
+    "margin_ranking_loss": lambda o, x, y: (o[:, 0], o[:, 1], signs(y)),
+    "mse_loss": lambda o, x, y: (o, x[:, :3]),
+    "multi_margin_loss": lambda o, x, y: (o, y),
+    "multilabel_margin_loss": lambda o, x, y: (o, torch.stack([y, y * 0 - 1, y], 1)),
+    "multilabel_soft_margin_loss": lambda o, x, y: (o, (x[:, :3] > 0).double()),
+    "nll_loss": lambda o, x, y: (o.log_softmax(1), hidden_labels(y)),
+    "poisson_nll_loss": lambda o, x, y: (o, x[:, :3].abs()),
+    "smooth_l1_loss": lambda o, x, y: (o, x[:, :3]),
+    "soft_margin_loss": lambda o, x, y: (o[:, 0], signs(y)),
+    "triplet_margin_loss": lambda o, x, y: (o, x[:, :3], x[:, 2:]),
+    "triplet_margin_with_distance_loss": lambda o, x, y: (o, x[:, :3], x[:, 2:]),
+}
+
+
+@pytest.mark.filterwarnings("ignore:reduction")
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_every_functional_loss(reduction):
+    def one(function):
+        def loss(model, batch):
+            return function(model(batch[0]), *batch) * 0.1
+
+        return training(loss=loss, epochs=1)
+
+    functions = {
+        name: lambda *a, name=name: getattr(F, name)(*FUNCTIONAL[name](*a), reduction=reduction)
+        for name in FUNCTIONAL
+    }
+    functions["ctc"] = lambda *a: ctc(*a, reduction)
+    assert_same(lambda engine: {n: one(f)(engine) for n, f in functions.items()}, "dp=3")
+
+
+def in_place(model, batch):
+    out = model(batch[0])
+    loss = F.cross_entropy(out, hidden_labels(batch[1]).masked_fill(batch[0][:, 0] > 5, 1))
+    loss += 0.3 * out.square().mean()
+    loss /= 2
+    return loss
+
+
+def optional_term(model, batch):
+    out, chosen = model(batch[0]), batch[0][:, 0] > 1
+    loss = F.cross_entropy(out, batch[1])
+    return loss + out[chosen].square().mean() if chosen.any() else loss
+
+
+def penalty(model):
+    return 0.01 * sum(p.square().sum() for p in model.parameters())
+
+
+FORMS = {
+    "smoothing": lambda m, b: F.cross_entropy(m(b[0]), b[1], CLASSES, label_smoothing=0.1),
+    "probabilities": lambda m, b: F.cross_entropy(m(b[0]), b[0][:, :3].softmax(1)),
+    "batchmean": lambda m, b: F.kl_div(m(b[0]), b[0][:, :3].softmax(1), reduction="batchmean"),
+    "weighted": lambda m, b: F.mse_loss(m(b[0]), b[0][:, :3], weight=b[0][:, 2:].abs()),
+    "module": lambda m, b: torch.nn.MSELoss()(m(b[0]), b[0][:, :3]),
+    "none then mean": lambda m, b: F.cross_entropy(m(b[0]), b[1], reduction="none").mean(),
+    "sum and mean": lambda m, b: classify(m, b) + 0.01 * m(b[0]).abs().sum(),
+    "denominators": lambda m, b: classify(m, b) + m(b[0])[b[0][:, :3] > -0.3].square().mean(),
+    "root of a mean": lambda m, b: F.mse_loss(m(b[0]), b[0][:, :3]).sqrt(),
+    "norm": lambda m, b: (m(b[0]) - b[0][:, :3]).norm() * 0.1,
+    "stacked": lambda m, b: torch.stack([classify(m, b), m(b[0]).square().mean()]).sum(),
+    "penalty": lambda m, b: classify(m, b) + penalty(m),
+    "sum and penalty": lambda m, b: 0.02 * m(b[0]).square().sum() + penalty(m),
+    "in place": in_place,
+    "optional term": optional_term,
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_forms_of_loss(name):
+    assert_same(training(loss=FORMS[name], data=lambda: table(21)), *STAGES)
+
+
+@pytest.mark.parametrize("name", [name for name in FORMS if name != "optional term"])
+def test_forms_of_loss_in_micro_batches(name):
+    case = training(loss=FORMS[name], data=lambda: table(21), plain=False, epochs=1)
+    assert_same(case, "micro=3", "dp=2,micro=2", "dp=2,micro=5,zero=3")
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("plain", [True, False])
+def test_a_rank_or_micro_batch_with_no_labelled_row(plain):
+    def data():
+        x, y = table(8).tensors
+        return DataLoader(TensorDataset(x, y.index_fill(0, torch.arange(6), -100)), 8)
+
+    def loss(model, batch):
+        return F.cross_entropy(model(batch[0]), batch[1], label_smoothing=0.1)
+
+    case = training(loss=loss, data=data, plain=plain)
+    assert_same(case, *(layout + ("" if plain else ",micro=2") for layout in STAGES))
+
+
+def masked_mean(model, batch):
+    mask = batch[0][:, 0] > -0.5
+    return (F.cross_entropy(model(batch[0]), batch[1], reduction="none") * mask).sum() / mask.sum()
+
+
+@pytest.mark.parametrize(
+    "loss", [masked_mean, lambda m, b: m(b[0]).square().sum() / len(b[0])], ids=["mask", "len"]
+)
+def test_a_mean_made_by_hand_is_right_and_says_so_once(loss):
+    case = training(loss=loss, data=lambda: table(21))
+    assert_same(expecting_warning(case, "weight="), "dp=2")
+
+
+@pytest.mark.parametrize(
+    ("loss", "pattern"),
+    [
+        (lambda m, b: m(b[0]).max(), "not recognised.*weight="),
+        (lambda m, b: (m(b[0]) - m(b[0]).mean()).square().mean(), "applied to the rows again"),
+        (lambda m, b: sum(row.square().mean() for row in m(b[0])), "by position"),
+    ],
+    ids=["maximum", "batch mean", "row by row"],
+)
+def test_a_loss_that_cannot_be_exact_warns_once(loss, pattern):
+    run_engine(
+        expecting_warning(training(loss=loss, data=lambda: table(16), batch_size=8), pattern),
+        "dp=2",
+    )
+
+
+@pytest.mark.parametrize("layout", ["dp=3", "dp=2,micro=2"])
+def test_weight_declares_the_count(layout):
+    def case(engine):
+        model = engine.prepare(mlp())
+        x, y = table(6).tensors
+        x[:3, 0] = -1
+        for batch in engine.prepare(DataLoader(TensorDataset(x, y), 6)):
+            loss = engine.forward_backward(
+                lambda part: (masked_mean(model, part), (part[0][:, 0] > -0.5).sum()), batch
+            )
+        return loss, gradients(model)
+
+    assert_same(case, layout)
+
+
+@pytest.mark.parametrize("sync", [True, False])
+def test_accumulation_by_hand(sync):
+    def case(engine):
+        model = mlp()
+        loader = DataLoader(table(), 5)
+        model, optimizer, loader = engine.prepare(model, sgd(model.parameters()), loader)
+        for number, batch in enumerate(loader, 1):
+            with engine.no_sync() if not sync and number % 3 else torch.enable_grad():
+                engine.backward(classify(model, batch) / 3)
+            if number % 3 == 0:
+                optimizer.step()
+                optimizer.zero_grad(set_to_none=sync)
+        return gradients(model), weights(model)
+
+    assert_same(case, *STAGES)
+
+
+def test_in_batch_negatives():
+    def case(engine):
+        def loss(model, batch):
+            queries, keys = engine.gather((model(batch[0]), model(batch[0].flip(1))))
+            return F.cross_entropy(queries @ keys.T, torch.arange(len(keys)))
+
+        return training(loss=loss)(engine)
+
+    assert_same(case, *(f"dp=3,zero={stage}" for stage in range(4)))
+    with pytest.raises(RankFailure, match="other micro-batches"):
+        run_engine(
+            lambda e: training(loss=lambda m, b: e.gather(m(b[0])).sum(), plain=False)(e), "micro=2"
+        )
+
+
+def test_a_gradient_penalty():
+    def loss(model, batch):
+        x = batch[0].clone().requires_grad_()
+        (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+        return classify(model, batch) + (slope.norm(dim=1) - 1).square().mean()
+
+    assert_same(training(loss=loss), *STAGES)
+
+
+def test_calling_backward_on_the_loss_is_refused():
+    def case(engine):
+        classify(engine.prepare(mlp()), table(4).tensors).backward()
+
+    with pytest.raises(RankFailure, match=r"engine\.backward\(loss\) in place of"):
+        run_engine(case, "dp=2")
+
+
+@settings(max_examples=15, derandomize=True, deadline=None, database=None)
+@given(
+    labelled=st.lists(st.booleans(), min_size=1, max_size=14).filter(any),
+    batch_size=st.integers(1, 9),
+    ranks=st.integers(2, 4),
+    stage=st.integers(0, 3),
+    micro=st.integers(1, 3),
+)
+def test_any_rows_masks_ranks_and_stage(labelled, batch_size, ranks, stage, micro):
+    def data():
+        x, y = table(len(labelled)).tensors
+        return TensorDataset(x, y.masked_fill(~torch.tensor(labelled), -100))
+
+    def case(engine):
+        result = training(data=data, batch_size=batch_size, plain=False, epochs=1)(engine)
+        # A batch with no label at all has a loss of NaN, in one process too.
+        return {**result, "losses": torch.stack(result["losses"]).nan_to_num(-1)}
+
+    assert_same(case, f"dp={ranks},zero={stage},micro={micro}", expected=case(PlainPyTorch()))
