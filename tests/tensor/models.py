@@ -33,14 +33,24 @@ FAMILIES = {
         {**_GROUPED, "num_local_experts": 4, "experts_implementation": "eager"},
     ),
 }
+_T5 = {"d_model": 24, "d_kv": 6, "d_ff": 40, "num_layers": 2, "num_heads": 4, "dropout_rate": 0.0}
+# Between them: fused projections in three orders, a single key head, norms over all heads, biased
+# attention, and an encoder with a decoder.
+OTHERS = {
+    "phi3": ("CausalLM", _GROUPED),
+    "bloom": ("CausalLM", _TEXT),
+    "falcon": ("CausalLM", _TEXT),
+    "olmo2": ("CausalLM", _GROUPED),
+    "t5": ("Seq2SeqLM", {**_T5, "vocab_size": WORDS, "decoder_start_token_id": 0}),
+}
 
 
 def build(name, **changes):
-    """A preset of the zoo, or one of `FAMILIES`."""
+    """A preset of the zoo, or one of transformers' families."""
     torch.manual_seed(0)
     if name in models.PRESETS:
         return models.build(name, **{"depth": 2, **changes}).double()
-    task, settings = FAMILIES[name]
+    task, settings = (FAMILIES | OTHERS)[name]
     config = transformers.AutoConfig.for_model(name, **{**settings, **changes})
     model = getattr(transformers, f"AutoModelFor{task}").from_config(config).double()
     with torch.no_grad():  # A bias of zero would hide one that is added twice.

@@ -84,7 +84,11 @@ class _RingAttention(torch.autograd.Function):
         ring, attention = ctx.how = how
         dtype, widths = precise(query.dtype), [key.size(-1), value.size(-1)]
         peaks = query.new_full((*query.shape[:-1], 1), torch.finfo(dtype).min, dtype=dtype)
-        values = peaks.new_zeros((*query.shape[:-1], widths[1]))
+        # Positions come before heads in memory, so that joining the heads again needs no copy.
+        values = peaks.new_zeros(
+            (*query.shape[:-4], query.size(-2), *query.shape[-4:-2], widths[1])
+        )
+        values = values.movedim(-4, -2)
         running = Softmax(values, peaks, torch.zeros_like(peaks))
         visiting = torch.cat([key, value], -1).contiguous()
         with torch.autocast(query.device.type, enabled=False):

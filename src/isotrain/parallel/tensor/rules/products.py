@@ -106,7 +106,8 @@ def _shared_input(grid: Grid, tensor: Tensor, scheme: _Scheme) -> tuple[Tensor, 
     """Layers that read one tensor, as q, k and v do, gather it and sum its gradient once."""
     source = _Source(grid, placement_of(tensor), scheme.input)
     local = local_of(tensor)
-    if not grid.in_step or local.is_inference() or scheme.axes == source.stored.axes:
+    is_ready = (scheme.input.cuts, scheme.axes) == (source.stored.cuts, source.stored.axes)
+    if is_ready or not grid.in_step or local.is_inference():
         return part(grid, tensor, scheme.input, scheme.axes), source
     tracked = local.requires_grad and torch.is_grad_enabled()
     key = (id(tensor), local._version, tracked, scheme.input, scheme.axes)

@@ -1,4 +1,4 @@
-"""Operations that combine elements along some dimensions: sums, softmax and norms."""
+"""Operations that combine elements along some dimensions: sums, extremes and softmax."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from isotrain.parallel.tensor.placed import (
@@ -15,7 +14,6 @@ from isotrain.parallel.tensor.placed import (
     Placed,
     part,
     place,
-    placement_of,
     rule,
     summed_to,
 )
@@ -116,62 +114,3 @@ def scan(call: Call, tensor: Placed, dim: int | None = None, *args: Any, **kwarg
 def normalize(call: Call, tensor: Placed, p: float = 2.0, dim: Dims = 1, **kwargs: Any) -> Tensor:
     local, target = _whole_on(call, tensor, _dims(dim, tensor))
     return place(call.grid, call.func(local, p, dim, **kwargs), target)
-
-
-@rule("layer_norm")
-def layer_norm(
-    call: Call,
-    tensor: Tensor,
-    normalized_shape: Sequence[int],
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    eps: float = 1e-5,
-    cudnn_enable: bool = True,
-) -> Any:
-    return _norm(call, tensor, tuple(normalized_shape), weight, bias, eps)
-
-
-@rule("rms_norm")
-def rms_norm(
-    call: Call,
-    tensor: Tensor,
-    normalized_shape: Sequence[int],
-    weight: Tensor | None = None,
-    eps: float | None = None,
-) -> Any:
-    return _norm(call, tensor, tuple(normalized_shape), weight, None, eps)
-
-
-def _norm(
-    call: Call,
-    tensor: Tensor,
-    shape: tuple[int, ...],
-    weight: Tensor | None,
-    bias: Tensor | None,
-    eps: float | None,
-) -> Any:
-    source = placement_of(tensor)
-    first = len(source.shape) - len(shape)
-    if source.shape[first:] != shape:
-        return NotImplemented
-    if all(cut.dim < first for cut in source.cuts):
-        scale, shift = (
-            None if value is None else part(call.grid, value, Placement(shape), source.axes)
-            for value in (weight, bias)
-        )
-        local = part(call.grid, tensor, source)
-        if call.name == "rms_norm":
-            return place(call.grid, F.rms_norm(local, shape, scale, eps), source)
-        return place(call.grid, F.layer_norm(local, shape, scale, shift, eps or 0.0), source)
-
-    # The width is cut, so ranks exchange one or two sums for each token.
-    dims = tuple(range(first, len(source.shape)))
-    values = tensor.to(wide(tensor.dtype))
-    if call.name == "layer_norm":
-        values = values - values.mean(dims, keepdim=True)
-    eps = torch.finfo(values.dtype).eps if eps is None else eps
-    values = values * (values.square().mean(dims, keepdim=True) + eps).rsqrt()
-    values = values if weight is None else values * weight
-    values = values if bias is None else values + bias
-    stays_wide = call.name == "layer_norm" and tensor.is_cuda and torch.is_autocast_enabled("cuda")
-    return values if stays_wide else values.to(tensor.dtype)

@@ -1,0 +1,124 @@
+"""Layer norm and RMS norm, also over a width that is cut."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from isotrain.parallel.tensor.placed import Call, part, place, placement_of, rule
+from isotrain.parallel.tensor.placement import Placement
+from isotrain.parallel.tensor.rules.reductions import wide
+from isotrain.runtime.group import Group
+
+
+@rule("layer_norm")
+def layer_norm(
+    call: Call,
+    tensor: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    cudnn_enable: bool = True,
+) -> Any:
+    return _norm(call, tensor, tuple(normalized_shape), weight, bias, eps)
+
+
+@rule("rms_norm")
+def rms_norm(
+    call: Call,
+    tensor: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+) -> Any:
+    return _norm(call, tensor, tuple(normalized_shape), weight, None, eps)
+
+
+def _norm(
+    call: Call,
+    tensor: Tensor,
+    shape: tuple[int, ...],
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float | None,
+) -> Any:
+    source = placement_of(tensor)
+    first = len(source.shape) - len(shape)
+    if source.shape[first:] != shape:
+        return NotImplemented
+    width = Placement(
+        shape, tuple(cut.at(cut.dim - first) for cut in source.cuts if cut.dim >= first)
+    )
+    local = part(call.grid, tensor, source)
+    scale, shift = (
+        None if value is None else part(call.grid, value, width, source.axes)
+        for value in (weight, bias)
+    )
+    centers = call.name == "layer_norm"
+    eps = torch.finfo(wide(local.dtype)).eps if eps is None else eps
+    if width.cuts:
+        if centers and local.is_cuda and torch.is_autocast_enabled("cuda"):
+            local = local.to(wide(local.dtype))
+        dims = tuple(range(first, local.ndim))
+        how = _Norm(call.grid.group(width.axes), dims, math.prod(shape), centers, eps)
+        local = _SplitNorm.apply(local, scale, shift, how)  # type: ignore[no-untyped-call]
+    elif centers:
+        local = F.layer_norm(local, shape, scale, shift, eps)
+    else:
+        local = F.rms_norm(local, shape, scale, eps)
+    return place(call.grid, local, source)
+
+
+class _Norm(NamedTuple):
+    group: Group
+    dims: tuple[int, ...]
+    width: int
+    centers: bool
+    eps: float
+
+    def means(self, *terms: Tensor) -> tuple[Tensor, ...]:
+        """Each term's mean over the whole width."""
+        sums = torch.stack([term.sum(self.dims, keepdim=True) for term in terms]).contiguous()
+        if sums.numel():
+            self.group.all_reduce(sums)
+        return (sums / self.width).unbind()
+
+
+class _SplitNorm(torch.autograd.Function):
+    """Ranks exchange two sums for each token in each direction, and save only their input."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, local: Tensor, scale: Tensor | None, shift: Tensor | None, how: _Norm
+    ) -> Tensor:
+        values = local.to(wide(local.dtype))
+        (mean,) = how.means(values) if how.centers else (values.new_zeros(()),)
+        values = values - mean
+        factor = (how.means(values.square())[0] + how.eps).rsqrt()
+        ctx.how = how
+        ctx.save_for_backward(local, scale, mean, factor)
+        values *= factor
+        values = values if scale is None else values.mul_(scale)
+        return (values if shift is None else values.add_(shift)).to(local.dtype)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        local, scale, mean, factor = ctx.saved_tensors
+        normal, gradient = (local.to(factor.dtype) - mean) * factor, gradient.to(factor.dtype)
+        of_normal = gradient if scale is None else gradient * scale
+        along, average = ctx.how.means(of_normal * normal, of_normal)
+        width = local.shape[ctx.how.dims[0] :]
+        return (
+            (of_normal - normal * along - average * ctx.how.centers) * factor,
+            (gradient * normal).sum_to_size(width) if ctx.needs_input_grad[1] else None,
+            gradient.sum_to_size(width) if ctx.needs_input_grad[2] else None,
+            None,
+        )
