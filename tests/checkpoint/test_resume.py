@@ -246,12 +246,15 @@ def test_loading_rolls_a_live_run_back(tmp_path):
         model, optimizer, *_ = build(engine)
         untrained = engine.save_state(tmp_path)
         one_step(engine, model, optimizer)
+        trained = engine.save_state(tmp_path)
+        one_step(engine, model, optimizer)
         expected = weights(model)
-        one_step(engine, model, optimizer)
-        engine.load_state(untrained)
-        assert engine.step == 0
-        one_step(engine, model, optimizer)
-        assert_close(weights(model), expected, 0)
+        for step, folder in enumerate([untrained, trained]):
+            engine.load_state(folder)
+            assert engine.step == step
+            while engine.step < 2:
+                one_step(engine, model, optimizer)
+            assert_close(weights(model), expected, 0)
 
     run_engine(case, "dp=2,zero=1")
 

@@ -10,6 +10,8 @@ import safetensors.torch
 import torch
 import transformers as tf
 from torch import nn
+from transformers.conversion_mapping import register_checkpoint_conversion_mapping
+from transformers.core_model_loading import Transpose, WeightConverter
 
 import isotrain
 from isotrain.errors import InputError, IsotrainError, IsotrainWarning
@@ -89,6 +91,23 @@ def test_a_rank_reads_only_the_bytes_and_the_experts_that_it_holds(tmp_path):
 
     total = sum(tensor.nbytes for tensor in model.state_dict().values())
     assert all(size < 0.45 * total for size in run_engine(case, "dp=3,zero=3"))
+
+
+def test_a_conversion_that_keeps_the_name_applies_to_exports_and_not_to_checkpoints(tmp_path):
+    def case(engine):
+        name = "o_proj.weight"
+        transposed = WeightConverter(name, name, operations=[Transpose(0, 1)])
+        register_checkpoint_conversion_mapping("llama", [transposed], overwrite=True)
+        model = engine.prepare(make("llama"))
+        engine.save_model(model, tmp_path / "out")
+        engine.save_state(tmp_path / "run")
+        square = "model.layers.0.self_attn.o_proj.weight"
+        assert_close(stored(tmp_path / "out")[square].T, model.state_dict()[square], 0)
+        for source in ("out", "run"):
+            engine.load_weights(other := make("llama", 1), tmp_path / source)
+            assert_close(weights(other), weights(model), 0)
+
+    run_engine(case, "dp=1")
 
 
 def test_a_base_models_prefix_is_added_or_removed(tmp_path):

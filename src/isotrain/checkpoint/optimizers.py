@@ -48,12 +48,32 @@ class OptimizerRestore:
         for group, settings in zip(self._live.optimizer.param_groups, self._settings, strict=False):
             for key in settings.keys() - _OF_THE_MACHINE:
                 group[key] = _updated(group.get(key), settings[key])
+        if (targets := self._existing_tensors()) is not None:
+            for key, tensor in targets:
+                self._source.fill(key, tensor)
+            return
         shared = shared_state(self._live.optimizer)
         self._live.clear()
         self._live.optimizer.state.update(shared)
         for stored_name, slots in self._stored.state.items():
             for slot, key in slots.items():
                 self._load_slot(self._names[stored_name], slot, key)
+
+    def _existing_tensors(self) -> list[tuple[str, Tensor]] | None:
+        """The live state, if it has the saved form: freeing it for new would fragment memory."""
+        live = {
+            (n, slot): v for n, slots in self._live.state().items() for slot, v in slots.items()
+        }
+        targets, tensors = [], self._source.manifest.tensors
+        for name, slots in self._stored.state.items():
+            for slot, key in slots.items():
+                tensor = live.pop((self._names[name], slot), None)
+                if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
+                    return None
+                if key not in tensors or tensors[key].info != TensorInfo.of(tensor):
+                    return None
+                targets.append((key, tensor))
+        return None if live else targets
 
     def _load_slot(self, name: str, slot: str, key: str) -> None:
         manifest = self._source.manifest

@@ -29,8 +29,7 @@ def load_weights(
     matches: list[_Match] = []
 
     def match() -> None:
-        reader = open_checkpoint(path).weights()
-        matches.append(_Match(model.module, weights_of(model), reader, strict))
+        matches.append(_Match(model.module, weights_of(model), open_checkpoint(path), strict))
 
     together(group, doing, match)
     together(group, doing, matches[0].fill)
@@ -52,13 +51,15 @@ class _Match:
     def __init__(
         self, module: nn.Module, tensors: Mapping[str, Tensor], reader: Reader, strict: bool
     ) -> None:
+        of_a_run, reader = reader.contents.training is not None, reader.weights()
         names, owner = {name: name for name in tensors}, module
         if adapters.has_adapters(module) and not names.keys() <= reader.tensors.keys():
             names = adapters.adapter_names(module, tensors)
             if reader.tensors.keys().isdisjoint(names.values()):
                 names, owner = adapters.base_names(module, tensors), adapters.base_model(module)
         converts = pretrained.is_pretrained(owner)
-        if converts and not set(names.values()) <= reader.tensors.keys():
+        # A conversion may keep the name, so only a run's own state is known to need none.
+        if converts and not (of_a_run and set(names.values()) <= reader.tensors.keys()):
             reader = pretrained.as_in_model(owner, set(names.values()), reader)
         self._reader = reader
         self._pairs: list[tuple[Tensor, list[str]]] = []
