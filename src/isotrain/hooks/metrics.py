@@ -60,7 +60,8 @@ class Loss(_Mean):
         self._total, self._steps = self._total + run.loss.double(), self._steps + 1
 
     def report(self, run: Run) -> None:
-        run.metrics["train/loss"] = float(self._total) / self._steps
+        if self._steps:
+            run.metrics["train/loss"] = float(self._total) / self._steps
         if run.grad_norm is not None:
             run.metrics["train/grad_norm"] = float(run.grad_norm)
         self._total, self._steps = 0.0, 0

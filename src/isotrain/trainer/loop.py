@@ -146,8 +146,9 @@ class Trainer:
         return tree_unflatten([_joined(c) for c in zip(*leaves, strict=True)], structures[0])
 
     def _resume(self) -> None:
+        """Only at the start: a second `fit` goes on from the live state."""
         root = next((hook.root for hook in self.hooks if isinstance(hook, Save)), None)
-        if root is not None:
+        if root is not None and self.run.step == 0:
             self.engine.load_state(root, missing_ok=True)
 
     def _is_over(self, epochs: int | None, max_steps: int | None) -> bool:
@@ -181,7 +182,7 @@ class Trainer:
         if self.clip_norm:
             parameters = [p for group in optimizer.param_groups for p in group["params"]]
             run.grad_norm = self.engine.clip_grad_norm_(parameters, self.clip_norm)
-        self._rate = float(optimizer.param_groups[0]["lr"])
+        self._position.rate = float(optimizer.param_groups[0]["lr"])
         optimizer.step()
         optimizer.zero_grad()
         run.step += 1
@@ -206,7 +207,7 @@ class Trainer:
         return dataclasses.replace(outcome, loss=total / weight, weight=weight)
 
     def _report(self) -> None:
-        self.run.metrics = {"train/lr": self._rate}
+        self.run.metrics = {"train/lr": self._position.rate}
         self._fire("report")
         self._position.reported = self.run.step
         self._position.latest |= self._agreed_metrics()
@@ -250,7 +251,7 @@ class Trainer:
 class _Position:
     """How far `fit` has come, with the hooks' states by class, so that hooks may come and go."""
 
-    _OWN = ("reported", "evaluated", "evaluating", "epoch_began", "latest")
+    _OWN = ("reported", "evaluated", "evaluating", "epoch_began", "rate", "latest")
 
     def __init__(self, run: Run, hooks: Sequence[Hook]) -> None:
         self._run, self._hooks, seen = run, dict[str, Hook](), Counter[str]()
@@ -259,6 +260,7 @@ class _Position:
             self._hooks[f"{name}-{seen[name]}"] = hook
         self.reported, self.evaluated, self.epoch_began = 0, 0, 0  # steps
         self.evaluating = False
+        self.rate = 0.0  # the learning rate of the last step
         self.latest: dict[str, float] = {}
 
     def state_dict(self) -> dict[str, Any]:

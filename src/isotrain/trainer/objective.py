@@ -1,5 +1,7 @@
 """How a batch becomes a call of the model, and the model's output a loss."""
 
+import functools
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -30,7 +32,7 @@ class Objective:
         if labels is not None and self._shifts(model, batch):
             targets = F.pad(labels[:, 1:], (0, 1), value=IGNORED)
         if self.loss is None:
-            output = _call(model, batch)
+            output = _call_with_labels(model, batch)
             if isinstance(output, Tensor) and output.ndim == 0:
                 return Outcome(output, None, targets)
             return Outcome(_field(output, "loss"), _logits(output), targets)
@@ -85,6 +87,19 @@ def _call(model: Any, batch: Any) -> Any:
     if isinstance(batch, Mapping):
         return model(**batch)
     return model(*batch) if isinstance(batch, list | tuple) else model(batch)
+
+
+def _call_with_labels(model: Any, batch: Any) -> Any:
+    """By name where the model has one, since transformers' second argument is often a mask."""
+    args, kwargs, labels = _taken_apart(batch)
+    if labels is not None and _takes_labels(type(model).forward):
+        return model(*args, **kwargs, labels=labels)
+    return _call(model, batch)
+
+
+@functools.lru_cache(maxsize=64)
+def _takes_labels(forward: Callable[..., Any]) -> bool:
+    return "labels" in inspect.signature(forward).parameters
 
 
 def _field(output: Any, name: str) -> Any:

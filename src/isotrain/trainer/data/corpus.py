@@ -1,6 +1,7 @@
 """Text files, tokenised once into a flat file of tokens. Memory use does not grow with them."""
 
 import re
+import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -17,6 +18,7 @@ from isotrain.trainer.data.tokenizers import Tokenizer
 SUFFIXES = (".txt", ".md", ".rst", *records.SUFFIXES)
 
 _VERSION = 1
+_ANNOUNCED_BYTES = 20_000_000
 _PIECE = 1 << 16  # characters
 _BATCH = 1 << 20
 # Tokenizers start a new word at a lone space, so a cut before one changes no token.
@@ -34,6 +36,8 @@ def tokenised(
     sources = [(p.resolve(), (s := p.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns) for p in paths]
     key = ascii((_VERSION, sources, tokenizer.fingerprint, column, encoding))
     target = cache / f"{xxhash.xxh3_128_hexdigest(key.encode())}.tokens"
+    if (size := sum(source[1] for source in sources)) > _ANNOUNCED_BYTES and not target.exists():
+        print(f"Tokenising {size / 1e6:,.0f} MB once, into {target}", file=sys.stderr)
     pieces = (piece for path in paths for piece in _pieces(path, column, encoding))
     write_once(target, (_encode(batch, tokenizer) for batch in _batches(pieces)))
     return target

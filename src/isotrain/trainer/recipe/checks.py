@@ -130,5 +130,6 @@ def _check_folder(recipe: Recipe) -> None:
         if before[key] != now[key]:
             raise InputError(
                 f"{folder} holds a run with {key}: {before[key]}, but now it is {now[key]}. "
-                "To resume, change it back. To start afresh, give another --folder."
+                "To start afresh, give another --folder. To resume, change it back, or if only a "
+                f"path has moved, delete {folder / RESOLVED}."
             )

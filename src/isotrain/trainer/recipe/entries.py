@@ -46,8 +46,9 @@ class Entry:
             return functools.partial(self.factory, **kwargs)
         try:
             return self.factory(*supplied, *args, **kwargs)
-        except (ValueError, TypeError, AssertionError, RuntimeError, ZeroDivisionError) as error:
-            raise self.node.error(str(error) or type(error).__name__) from error
+        except Exception as error:
+            kind = "" if isinstance(error, ValueError) else f"{type(error).__name__}: "
+            raise self.node.error(f"{kind}{error}") from error
 
     def as_data(self) -> dict[str, Any]:
         """Plain values that read back as this entry."""
