@@ -46,7 +46,7 @@ def membership() -> Membership:
             continue
         # srun sets the PMI variables too, but its own say more.
         if launcher != "MPICH" or variable(names[2]) or not _in_slurm_step():
-            return _member(launcher, *names[:3], number(names[3]))
+            return _member(launcher, names[0], names[1], names[2], number(names[3]))
     if _in_slurm_step():
         counts = variable("SLURM_STEP_TASKS_PER_NODE") or variable("SLURM_TASKS_PER_NODE")
         local_size = _slurm_tasks(counts, number("SLURM_NODEID") or 0) if counts else None
@@ -137,3 +137,10 @@ def accelerate_default_config() -> Path:
 def user_cache_folder() -> Path:
     """Where isotrain keeps what it can make again."""
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "isotrain"
+
+
+def cache_folders() -> list[Path]:
+    """Where isotrain, torch and Hugging Face keep what they can download or make again."""
+    named = ("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_HOME", "ISOTRAIN_OFFLOAD_DIR")
+    usual = [user_cache_folder().with_name(name) for name in ("isotrain", "huggingface", "torch")]
+    return usual + [Path(path).expanduser() for path in map(variable, named) if path]

@@ -9,10 +9,10 @@ import subprocess
 import sys
 
 import pytest
-import torch
 from safetensors.torch import load_file
 
 from tests.harness import assert_close
+from tests.launch.training import SETUP, unbroken_weights
 
 ADDRESSES = ("10.77.0.1", "10.77.0.2")
 LAUNCH = (sys.executable, "-m", "isotrain", "launch")
@@ -39,14 +39,6 @@ def hosts():
             subprocess.run(["ip", "netns", "delete", name], capture_output=True)
 
 
-SETUP = """
-import torch
-torch.manual_seed(0)
-rows = torch.utils.data.TensorDataset(torch.randn(22, 4).double(), torch.randn(22, 2).double())
-loader = torch.utils.data.DataLoader(rows, batch_size=6, shuffle=True)
-model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Tanh(), torch.nn.Linear(8, 2)).double()
-optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
-"""
 TRAIN = f"""{SETUP}
 import os, time
 from safetensors.torch import save_file
@@ -75,16 +67,6 @@ if engine.is_main_process:
 """
 
 
-def unbroken_weights():
-    exec(SETUP, names := {})
-    for _ in range(3):
-        for inputs, targets in names["loader"]:
-            torch.nn.functional.mse_loss(names["model"](inputs), targets).backward()
-            names["optimizer"].step()
-            names["optimizer"].zero_grad()
-    return names["model"].state_dict()
-
-
 def test_a_job_whose_second_host_is_killed_finishes_with_the_unbroken_runs_weights(work, hosts):
     flags = ["--hosts", "1:2", "--rendezvous", ADDRESSES[0], "-n", 2, "--layout", "zero=2"]
     settings = {"ISOTRAIN_FROZEN_AFTER": 4, "ISOTRAIN_TRANSPORT": None}
@@ -96,7 +78,7 @@ def test_a_job_whose_second_host_is_killed_finishes_with_the_unbroken_runs_weigh
     assert starts[-2:] == ["from step 0 on 4 over gloo", "from step 5 on 2 over shm"]
     assert f"Lost the host of rank 2 to 3 ({socket.gethostname()}, {ADDRESSES[1]})" in first.err
     assert "Traceback" not in first.err
-    assert_close(load_file(work.folder / "weights.safetensors"), dict(unbroken_weights()))
+    assert_close(load_file(work.folder / "weights.safetensors"), unbroken_weights())
 
 
 def test_all_hosts_restart_together_and_show_the_first_failure(work, hosts):

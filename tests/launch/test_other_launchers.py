@@ -64,7 +64,7 @@ CELLS = """
 import torch, isotrain
 torch.set_num_threads(2)
 weight = torch.ones(400, 400, requires_grad=True)
-(weight @ weight).sum().backward()
+(gradient,) = torch.autograd.grad((weight @ weight).sum(), weight)
 ---
 class Result:
     def __init__(self, value):
@@ -74,7 +74,7 @@ def train(scale):
     engine = isotrain.Engine()
     print(f"héllo from {engine.process_index}")
     rows = engine.gather(torch.tensor([engine.process_index + 1]))
-    return Result(rows.sum().item() * scale * weight.grad[0, 0].item())
+    return Result(rows.sum().item() * scale * gradient[0, 0].item())
 
 result = isotrain.notebook_launcher(train, (10,), num_processes=2)
 print("result", isinstance(result, Result), result.value)

@@ -32,7 +32,8 @@ class Command(TyperCommand):
             "token_normalize_func": lambda flag: flag.replace("_", "-"),
         }
         # Rich's table would cut the long names short.
-        super().__init__(*arguments, **{**settings, "rich_markup_mode": None})
+        settings["rich_markup_mode"] = None
+        super().__init__(*arguments, **settings)
 
 
 def _option(*names: str, text: str = "", **more: Any) -> Any:

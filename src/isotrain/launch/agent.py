@@ -66,14 +66,14 @@ def launch(
     if precision := precision or variables.get("ISOTRAIN_PRECISION"):
         variables["ISOTRAIN_PRECISION"] = str(precision := configs.Precision.parse(str(precision)))
     chosen = layout or settings.layout or Layout()
-    processes = _process_count(processes, chosen, hosts, variables)
+    processes = process_count(processes, chosen, hosts, variables)
     if max_restarts < 0 or not grace >= 0:
         raise InputError("The number of restarts and the grace period cannot be negative.")
     host.frozen_after()
     program = Program(
         command=words,
         processes=processes,
-        start=_way_to_start(words, start),
+        start=way_to_start(words, start),
         variables=tuning.tuned(variables, processes),
         stdout=stdout,
         stderr=stderr,
@@ -91,7 +91,7 @@ def launch(
     _run(program, cluster, hosts, max_restarts, grace)
 
 
-def _process_count(
+def process_count(
     given: int | None, layout: Layout, hosts: Hosts, variables: Mapping[str, str]
 ) -> int:
     """Ranks on this host, checked against the layout for every number of hosts."""
@@ -110,9 +110,10 @@ def _process_count(
     return given
 
 
-def _way_to_start(
+def way_to_start(
     command: list[str], wanted: Literal["fork", "spawn", "program"]
 ) -> Literal["fork", "spawn", "program"]:
+    """Check that `command` can be run, and say how its ranks have to be started."""
     if not command or command == ["-m"]:
         raise InputError("Give the script or the module to run.")
     if wanted == "program":

@@ -29,7 +29,7 @@ def run(log: int, command: list[str]) -> None:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(line_buffering=True, write_through=False)
     try:
-        _globals.append(_run_main(command))
+        _globals.append(run_main(command))
     except BaseException as error:
         # A process that the program forked is no rank.
         if os.getpid() != pid or (isinstance(error, SystemExit) and error.code in (0, None)):
@@ -45,7 +45,8 @@ def run(log: int, command: list[str]) -> None:
         sys.exit(1)
 
 
-def _run_main(command: list[str]) -> dict[str, Any]:
+def run_main(command: list[str]) -> dict[str, Any]:
+    """Run the program as `__main__`, and return its globals."""
     if command[0] == "-m":
         sys.argv[:] = command[1:]
         sys.path.insert(0, str(Path.cwd()))
