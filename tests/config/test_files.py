@@ -148,6 +148,12 @@ def test_launcher_flags_beat_the_files_loop(monkeypatch):
     assert loop == Loop(gradient_accumulation_steps=8, gradient_clipping=0.5)
 
 
+def test_launcher_flags_beat_the_files_other_keys(read, monkeypatch):
+    for name, value in {"TIMEOUT": "5", "COMPILE": "0", "DEVICE": "auto"}.items():
+        monkeypatch.setenv(f"ISOTRAIN_{name}", value)
+    assert read("timeout: 9\ncompile: true\ncpu: true") == Config(timeout=5)
+
+
 def test_nothing_is_ignored_silently(capsys):
     with pytest.warns(IsotrainWarning, match=r"backward 4 times.*clip_grad_norm_\(.*0\.5"):
         load(SAMPLES / "deepspeed.json").announce(loop_is_applied=False)

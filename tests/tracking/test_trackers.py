@@ -83,7 +83,7 @@ def test_mlflow_offline(tmp_path):
         trackers.close()
 
         client = sys.modules["mlflow"].MlflowClient(f"sqlite:///{tmp_path}/mlflow.db")
-        run = client.get_run(tracker.native.info.run_id)
+        run = client.get_run(tracker.tracker.info.run_id)
         history = client.get_metric_history(run.info.run_id, "acc_5")
         name = client.get_experiment(run.info.experiment_id).name
         return name, run.info.status, run.data.params, [(m.step, m.value) for m in history]

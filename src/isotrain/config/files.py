@@ -22,7 +22,7 @@ def load(path: str | Path | Config | None = None) -> Config:
     if isinstance(path, Config):
         return path
     path = path or environment.setting("config") or find()
-    return _with_loop_flags(read(path) if path else Config())
+    return _with_launcher_flags(read(path) if path else Config())
 
 
 def find() -> Path | None:
@@ -90,8 +90,8 @@ def _reader_for(root: Node) -> Callable[[Node], Config]:
     return max(formats, key=fit)
 
 
-def _with_loop_flags(config: Config) -> Config:
-    """The launcher passes on Accelerate's two flags for the loop, and they beat the file."""
+def _with_launcher_flags(config: Config) -> Config:
+    """Flags that the launcher passes on as variables beat the file."""
 
     def flag(name: str) -> Node:
         return Node(environment.setting(name), Path(f"ISOTRAIN_{name.upper()}"), line=0)
@@ -101,4 +101,11 @@ def _with_loop_flags(config: Config) -> Config:
         loop = dataclasses.replace(loop, gradient_accumulation_steps=steps)
     if (limit := flag("gradient_clipping").number()) is not None:
         loop = dataclasses.replace(loop, gradient_clipping=limit or None)
-    return dataclasses.replace(config, loop=loop)
+    compiles, device = flag("compile").flag(), flag("device")
+    return dataclasses.replace(
+        config,
+        loop=loop,
+        timeout=flag("timeout").number(positive=True) or config.timeout,
+        compile=config.compile if compiles is None else compiles,
+        cpu=device.is_word("cpu") if device.given else config.cpu,
+    )

@@ -63,7 +63,8 @@ class Config:
         """Say what in the file will not take effect. One process of a job calls this, once."""
         if self.without_effect:
             keys = ", ".join(self.without_effect)
-            print(f"{self.path}: without effect in isotrain: {keys}", file=sys.stderr)
+            source = f" ({self.path})" if self.path else ""
+            print(f"Without effect in isotrain{source}: {keys}", file=sys.stderr)
         if not loop_is_applied and (advice := self._loop_advice()):
             warnings.warn(
                 f"{self.path or 'The launch command'} has settings for the training loop, which "

@@ -123,7 +123,7 @@ def from_values(
 
 def _toml_line(key: str, lines: list[str], start: int) -> int:
     pattern = re.compile(rf"""(?:^|[\[{{,.])\s*["']?{re.escape(key)}["']?\s*[=.\]]""")
-    numbers = range(start, len(lines) + 1)
+    numbers = range(max(start, 1), len(lines) + 1)
     return next((n for n in numbers if pattern.search(lines[n - 1].partition("#")[0])), start)
 
 

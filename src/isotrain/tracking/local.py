@@ -21,24 +21,24 @@ class JsonLines(Tracker):
     def __init__(self, directory: Path, project: str | None = None) -> None:
         self._folder = directory / (project or "")
         self._folder.mkdir(parents=True, exist_ok=True)
-        self.native = (self._folder / "metrics.jsonl").open("ab+", buffering=0)
-        if self.native.tell():
-            self.native.seek(-1, os.SEEK_END)
-            if self.native.read(1) != b"\n":
-                self.native.write(b"\n")  # A killed run left half a line.
+        self._file = (self._folder / "metrics.jsonl").open("ab+", buffering=0)
+        if self._file.tell():
+            self._file.seek(-1, os.SEEK_END)
+            if self._file.read(1) != b"\n":
+                self._file.write(b"\n")  # A killed run left half a line.
 
     def log(self, values: Mapping[str, Any], step: int | None = None) -> None:
         record: dict[str, Any] = {"step": step, "timestamp": round(time.time(), 3)}
         for key, value in values.items():
             taken = record.get(key) is not None and record[key] != value
             record[f"logged/{key}" if taken else key] = value
-        self.native.write(_encode(record))
+        self._file.write(_encode(record))
 
     def log_settings(self, settings: Mapping[str, Any]) -> None:
         (self._folder / "settings.json").write_bytes(_encode(settings))
 
     def close(self) -> None:
-        self.native.close()
+        self._file.close()
 
 
 def _encode(record: Mapping[str, Any]) -> bytes:
@@ -63,7 +63,7 @@ class TensorBoard(Tracker):
         from torch.utils.tensorboard import SummaryWriter
 
         # Scripts add images through `writer`.
-        self.native = self.writer = SummaryWriter(
+        self.tracker = self.writer = SummaryWriter(
             str(directory / (project or "")), **({"flush_secs": 5} | options)
         )
 

@@ -19,7 +19,8 @@ class WeightsAndBiases(Tracker):
         import wandb
 
         directory.mkdir(parents=True, exist_ok=True)
-        self.native = self.run = wandb.init(**({"project": project, "dir": directory} | options))
+        options = {"project": project, "dir": directory, **options}
+        self.tracker = self.run = wandb.init(**options)
 
     def log(self, values: Mapping[str, Any], step: int | None = None, **options: Any) -> None:
         self.run.log(dict(values), step=step, **options)
@@ -46,7 +47,7 @@ class MLflow(Tracker):
         if project:
             mlflow.set_experiment(project)
         self._owns_run = mlflow.active_run() is None
-        self.native = mlflow.active_run() or mlflow.start_run(**options)
+        self.tracker = mlflow.active_run() or mlflow.start_run(**options)
 
     def log(self, values: Mapping[str, Any], step: int | None = None) -> None:
         metrics = {}
@@ -55,11 +56,11 @@ class MLflow(Tracker):
                 metrics[_mlflow_key(key)] = float(value)
             elif value is not None:
                 warn_left_out("MLflow", key, value)
-        self._mlflow.log_metrics(metrics, step=step, run_id=self.native.info.run_id)
+        self._mlflow.log_metrics(metrics, step=step, run_id=self.tracker.info.run_id)
 
     def log_settings(self, settings: Mapping[str, Any]) -> None:
         parameters = {_mlflow_key(key): value for key, value in settings.items()}
-        self._mlflow.log_params(parameters, run_id=self.native.info.run_id)
+        self._mlflow.log_params(parameters, run_id=self.tracker.info.run_id)
 
     def close(self) -> None:
         if self._owns_run:

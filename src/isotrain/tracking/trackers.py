@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import os
 from collections.abc import Callable, Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
@@ -32,7 +33,10 @@ class Trackers:
     """
 
     def __init__(
-        self, log_with: LogWith = None, directory: str | Path | None = None, is_main: bool = True
+        self,
+        log_with: LogWith = None,
+        directory: str | os.PathLike[str] | None = None,
+        is_main: bool = True,
     ) -> None:
         self.choices = _choices(log_with or ("jsonl" if directory else ()))
         self.directory = Path(directory or "logs").expanduser().absolute()
