@@ -1,0 +1,231 @@
+"""A prepared DataLoader with Accelerate's meaning: `batch_size` rows for each process."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import itertools
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from typing import Any
+
+import torch
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler
+
+from isotrain.accelerate.arguments import DataLoaderConfiguration
+from isotrain.accelerate.dealing import Deal, DealtBatches, DealtStream
+from isotrain.accelerate.dispatch import Dispatcher
+from isotrain.accelerate.stepping import GradientState
+from isotrain.batch import nests, streams
+from isotrain.errors import InputError
+from isotrain.runtime.mesh import Mesh
+
+_END = object()
+
+
+class AcceleratedLoader(DataLoader[Any]):
+    """Has the attributes of the user's loader. It reads one batch ahead, to know its last.
+
+    `level` are the process's generators that every pass sets to the main process's state.
+    """
+
+    def __init__(
+        self,
+        loader: DataLoader[Any],
+        mesh: Mesh,
+        options: DataLoaderConfiguration,
+        gradients: GradientState,
+        level: Sequence[torch.Generator] = (),
+        on_device: bool = True,
+    ) -> None:
+        vars(self).update(vars(loader))
+        self._mesh, self._options, self._gradients = mesh, options, gradients
+        self._original, self._on_device = loader, on_device
+        self._peers = mesh.along("control", *mesh.model_axes, host=True)
+        self._indexes: Any = (
+            loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+        )
+        self._sampler = getattr(self._indexes, "sampler", self._indexes)
+        self._deal = self._plan_deal()
+        self._batches = self._plan_batches()
+        self._seed = torch.initial_seed() if options.data_seed is None else options.data_seed
+        self._order = self._order_generators()
+        self._level = [*level, *self._order]
+        self._start: list[Any] = []
+        self._resuming = False
+        self._position = 0
+        self.iteration = 0
+        self.end_of_dataloader = False
+
+    def __len__(self) -> int:
+        if isinstance(self._batches, Dispatcher):
+            return self._deal.rounds(len(self._original))
+        return len(self._batches)
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        stateful = self._options.use_stateful_dataloader
+        return self.pass_from(self._position if self._resuming and stateful else 0)
+
+    @property
+    def total_batch_size(self) -> int:
+        return self._deal.rows
+
+    @property
+    def total_dataset_length(self) -> int:
+        return len(self.dataset)  # type: ignore[arg-type]
+
+    @property
+    def remainder(self) -> int:
+        """The real rows of the last round, or 0 if it is whole or they are not known."""
+        if isinstance(self._batches, Dispatcher):
+            return self._batches.remainder
+        if self._dealt is not None:
+            return self._dealt.remainder
+        countable = isinstance(self.dataset, Sized) and self._deal.rows and not self.drop_last
+        return self.total_dataset_length % self._deal.rows if countable else 0
+
+    def set_epoch(self, epoch: int) -> None:
+        self.iteration = epoch
+        for part in {id(p): p for p in (self._indexes, self._sampler, self.dataset)}.values():
+            if hasattr(part, "set_epoch"):
+                part.set_epoch(epoch)
+
+    def pass_from(self, skip: int) -> Iterator[Any]:
+        """One pass without its first `skip` batches, which a map-style dataset never loads."""
+        self.end_of_dataloader, self._position = False, skip
+        self._gradients.loaders.append(self)
+        try:
+            with self._starting():
+                if self._dealt is not None:
+                    self._dealt.skip, skip = skip, 0
+                batches = itertools.islice(self._batches, skip, None)
+                batch = next(batches, _END)
+            while batch is not _END:
+                if self._on_device:
+                    batch = nests.to_device(batch, self._mesh.device)
+                following = next(batches, _END)
+                self.end_of_dataloader = following is _END
+                self._position += 1
+                self._level_peers()
+                yield batch
+                batch = following
+            self.iteration, self._position, self.end_of_dataloader = self.iteration + 1, 0, False
+        finally:
+            self._gradients.loaders.remove(self)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Enough to repeat the current pass's order, or after its last batch, to start the next."""
+        within = self._position > 0 and not self.end_of_dataloader
+        return {
+            "iteration": self.iteration + self.end_of_dataloader,
+            "position": self._position if within else 0,
+            "generators": self._start if within else streams.get_states(self._drawn_from),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if "iteration" not in state:
+            raise InputError(
+                "The checkpoint's loader was prepared by an Engine, whose batches differ. Resume "
+                "with an Engine, or prepare the loader after load_state."
+            )
+        self.iteration, self._position = state["iteration"], state["position"]
+        self._resuming, self.end_of_dataloader = self._position > 0, False
+        # A sampler has a generator only among several processes, and their number may change.
+        saved, live = state["generators"], streams.get_states(self._drawn_from)
+        self._start = saved[: len(live)] + live[len(saved) :]
+        streams.set_states(self._order, self._start[1:])
+
+    @property
+    def _drawn_from(self) -> list[torch.Generator]:
+        return [torch.default_generator, *self._order]
+
+    @contextlib.contextmanager
+    def _starting(self) -> Iterator[None]:
+        """Around the first batch of a pass, which is when its order is drawn."""
+        resuming, self._resuming = self._resuming, False
+        with streams.forked([torch.default_generator] * resuming):
+            if resuming:
+                streams.set_states(self._drawn_from, self._start)
+            self.set_epoch(self.iteration)
+            if self._options.use_seedable_sampler and isinstance(self._sampler, RandomSampler):
+                self._order[0].manual_seed(self._seed + self.iteration)
+            if self._level and self._mesh.job.size > 1:
+                self._mesh.rollcall.meet("the start of a shuffled loader's pass")
+                states = self._mesh.host_world.broadcast_object(streams.get_states(self._level))
+                streams.set_states(self._level, states)
+            self._level_peers()
+            self._start = streams.get_states(self._drawn_from)
+            yield
+
+    def _level_peers(self) -> None:
+        """Ranks that share a copy of the model are one process, and must draw as one."""
+        if self._peers.size > 1:
+            self._mesh.rollcall.meet_model("the loader's next batch")
+            generators = streams.all_generators(self._mesh.device)
+            states = self._peers.broadcast_object(streams.get_states(generators))
+            streams.set_states(generators, states)
+
+    def _plan_deal(self) -> Deal:
+        data, source = self._mesh.data, self._indexes
+        size, drop_last = getattr(source, "batch_size", None), getattr(source, "drop_last", False)
+        return Deal(data.index, data.size, size, self._options.split_batches, drop_last)
+
+    def _plan_batches(self) -> DataLoader[Any] | Dispatcher:
+        loader, deal, options = self._original, self._deal, self._options
+        streamed = isinstance(loader.dataset, IterableDataset)
+        self._dealt: DealtBatches | None = None
+        if streamed if options.dispatch_batches is None else options.dispatch_batches:
+            return Dispatcher(loader, deal, self._mesh)
+        # A copy keeps the loader's class and every option, and DataLoader bars plain assignment.
+        own = copy.copy(loader)
+        vars(own)["_iterator"] = None
+        if not streamed:
+            self._dealt = DealtBatches(self._indexes, deal, options.even_batches)
+            vars(own)["sampler" if loader.batch_sampler is None else "batch_sampler"] = self._dealt
+        elif deal.batch_size is None:
+            whole = Deal(deal.index, deal.processes, 1, False, deal.drop_last)
+            vars(own)["dataset"] = DealtStream(loader.dataset, whole)
+        elif deal.processes > 1:
+            size = deal.rows // deal.processes
+            vars(own).update(
+                dataset=DealtStream(loader.dataset, deal),
+                batch_size=size,
+                batch_sampler=BatchSampler(loader.sampler, size, deal.drop_last),
+            )
+        return own
+
+    def _order_generators(self) -> list[torch.Generator]:
+        """The sampler's or the dataset's own generator, which every rank needs in one state."""
+        owner: Any = self.dataset if isinstance(self.dataset, IterableDataset) else self._sampler
+        if owner is self._sampler and getattr(owner, "generator", False) is None:
+            if self._options.use_seedable_sampler:
+                owner.generator = torch.Generator()
+            elif self._deal.processes > 1 and self._dealt is not None:
+                seed = int(torch.empty((), dtype=torch.int64).random_())
+                owner.generator = torch.Generator().manual_seed(seed)
+        generator = getattr(owner, "generator", None)
+        return [generator] if isinstance(generator, torch.Generator) else []
+
+
+class _Rest:
+    """A loader without its first batches."""
+
+    def __init__(self, loader: Any, skip: int) -> None:
+        self._loader, self._skip = loader, skip
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_loader"), name)
+
+    def __len__(self) -> int:
+        return max(len(self._loader) - self._skip, 0)
+
+    def __iter__(self) -> Iterator[Any]:
+        if isinstance(self._loader, AcceleratedLoader):
+            return self._loader.pass_from(self._skip)
+        return itertools.islice(self._loader, self._skip, None)
+
+
+def skip_first_batches(dataloader: Iterable[Any], num_batches: int = 0) -> Any:
+    """The rest of a pass, for the first epoch after `load_state`."""
+    if num_batches < 0:
+        raise InputError(f"Cannot skip {num_batches} batches: give 0 or more.")
+    return _Rest(dataloader, num_batches)

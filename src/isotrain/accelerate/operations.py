@@ -1,0 +1,122 @@
+"""Accelerate's collectives. They run over the data-parallel ranks, in every layout."""
+
+from __future__ import annotations
+
+import zlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from isotrain.accelerate.state import PartialState
+from isotrain.batch import nests
+from isotrain.batch.collectives import gather_rows
+from isotrain.errors import InputError, IsotrainError, suggest
+from isotrain.runtime.mesh import Mesh
+from isotrain.sharding.wrapper import Wrapper
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """A plain tensor, also of one that the layout has split. Then every rank must call it."""
+    return tensor.whole().detach() if isinstance(tensor, Wrapper) else tensor
+
+
+def holds_only_tensors(nest: Any) -> bool:
+    return all(isinstance(leaf, Tensor) for leaf in nests.leaves(nest))
+
+
+def gather(tensor: Any) -> Any:
+    """Join every process's tensors along the first dimension. A single value counts as a row."""
+    mesh = PartialState().mesh
+    if mesh.job.size == 1:
+        return tensor
+    if not holds_only_tensors(tensor):
+        raise InputError("gather takes tensors, or nests of them. For others, use gather_object.")
+    rows = nests.map_tensors(lambda t: torch.atleast_1d(whole(t).detach()), tensor)
+    mesh.rollcall.meet_data("gather")
+    return gather_rows(rows, mesh, filler=False)
+
+
+def gather_object(object: Any) -> Any:
+    """Join every process's list of picklable objects."""
+    mesh = PartialState().mesh
+    if mesh.job.size == 1:
+        return object
+    object = nests.map_tensors(whole, object)
+    mesh.rollcall.meet_data("gather_object")
+    return [item for items in mesh.host_data.gather_objects(object) for item in items]
+
+
+def reduce(tensor: Any, reduction: str = "mean", scale: float = 1.0) -> Any:
+    """The sum, mean or maximum of each tensor over the processes."""
+    reductions = ("sum", "mean", "max")
+    if reduction not in reductions:
+        raise InputError(f"Unknown reduction {reduction!r}. {suggest(str(reduction), reductions)}")
+    if scale != 1:
+        raise InputError("reduce's scale works on TPUs only. Multiply the result instead.")
+    mesh = PartialState().mesh
+
+    def combine(own: Tensor) -> Tensor:
+        total = _copy_for(mesh, "reduce", own)
+        mesh.data.all_reduce(total.detach(), "max" if reduction == "max" else "sum")
+        return (total / mesh.data.size if reduction == "mean" else total).to(own.device)
+
+    return nests.map_tensors(combine, tensor)
+
+
+def broadcast(tensor: Any, from_process: int = 0) -> Any:
+    """Overwrite each tensor with that of `from_process`."""
+    mesh = PartialState().mesh
+
+    def overwrite(own: Tensor) -> Tensor:
+        value = _copy_for(mesh, "broadcast", own).detach()
+        mesh.data.broadcast(value, from_process)
+        own.detach().copy_(value)
+        return own
+
+    return nests.map_tensors(overwrite, tensor)
+
+
+def broadcast_object_list(object_list: list[Any], from_process: int = 0) -> list[Any]:
+    """Overwrite the list with that of `from_process`. Of ranks that share it, the first speaks."""
+    mesh = PartialState().mesh
+    mesh.rollcall.meet("broadcast_object_list")
+    speaks = mesh.data.index == from_process and mesh.data.ranks[0] == 0
+    lists = mesh.host_world.gather_objects(object_list if speaks else None)
+    if (received := next((found for found in lists if found is not None), None)) is None:
+        raise InputError(f"There is no process {from_process} among {mesh.data.size}.")
+    object_list[:] = received
+    return object_list
+
+
+def pad_across_processes(
+    tensor: Any, dim: int = 0, pad_index: int = 0, pad_first: bool = False
+) -> Any:
+    """Pad each tensor along `dim` to the longest among the processes, ready for `gather`."""
+    mesh = PartialState().mesh
+
+    def pad(own: Tensor) -> Tensor:
+        if not -own.ndim <= dim < own.ndim:
+            return own
+        lengths = mesh.rollcall.meet_data("pad_across_processes", [own.shape[dim]])
+        shape = list(own.shape)
+        shape[dim] = max(length for (length,) in lengths) - own.shape[dim]
+        own = whole(own)
+        padding = own.new_full(shape, pad_index)
+        return torch.cat([padding, own] if pad_first else [own, padding], dim)
+
+    return nests.map_tensors(pad, tensor)
+
+
+def send_to_device(tensor: Any, device: torch.device | str, non_blocking: bool = False) -> Any:
+    return nests.map_tensors(lambda t: t.to(device, non_blocking=non_blocking), tensor)
+
+
+def _copy_for(mesh: Mesh, call: str, tensor: Tensor) -> Tensor:
+    """A dense copy on the device, once all processes are known to have the same shape."""
+    tensor, kind = whole(tensor), f"{tensor.dtype} {tuple(tensor.shape)}"
+    codes = mesh.rollcall.meet_data(call, [zlib.crc32(kind.encode())])
+    if any(code != codes[0] for code in codes):
+        kinds = ", ".join(mesh.host_data.gather_objects(kind))
+        raise IsotrainError(f"{call} needs the same shape on every process, but got {kinds}.")
+    return tensor.to(mesh.device, copy=True, memory_format=torch.contiguous_format)

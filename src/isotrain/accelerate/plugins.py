@@ -1,0 +1,112 @@
+"""Accelerate's plugins. Each stands for a section of its config file, and is read like one."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+import enum
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from isotrain.accelerate.arguments import Location
+from isotrain.config import Config, accelerate, syntax
+from isotrain.config.document import Node
+from isotrain.layout import Layout
+
+
+def _section(owner: object, name: str, values: Mapping[str, Any]) -> tuple[Node, list[str]]:
+    """`values` as a checked section of Accelerate's file, and its keys without effect."""
+    words = {k: v.name if isinstance(v, enum.Enum) else v for k, v in values.items()}
+    node = syntax.from_values(words, Path(type(owner).__name__), line=0)
+    return node, accelerate.KEYS.sections[name].survey(node)
+
+
+@dataclass
+class DeepSpeedPlugin:
+    """ZeRO settings for isotrain's own sharding. DeepSpeed itself is not needed."""
+
+    hf_ds_config: Location | Mapping[str, Any] | None = None
+    gradient_accumulation_steps: int | None = None
+    gradient_clipping: float | None = None
+    zero_stage: int | None = None
+    offload_optimizer_device: str | None = None
+    offload_param_device: str | None = None
+    offload_optimizer_nvme_path: str | None = None
+    offload_param_nvme_path: str | None = None
+    zero3_init_flag: bool | None = None
+    zero3_save_16bit_model: bool | None = None
+
+    def __post_init__(self) -> None:
+        self.deepspeed_config: dict[str, Any] = {}
+        self._file: Node | None = None
+        if isinstance(self.hf_ds_config, Mapping):
+            self.deepspeed_config = copy.deepcopy(dict(self.hf_ds_config))
+        elif self.hf_ds_config is not None:
+            self._file = syntax.parse(Path(self.hf_ds_config).expanduser())
+            self.deepspeed_config = self._file.plain() or {}
+
+    def read(self, dtype: str | None) -> Config:
+        """The settings, with whatever the script has changed in `deepspeed_config` by now."""
+        values = {f.name: getattr(self, f.name) for f in dataclasses.fields(self)[1:]}
+        section, listed = _section(self, "deepspeed_config", values)
+        own = self._file
+        if self.deepspeed_config != (own.plain() if own else {}):
+            own = syntax.from_values(self.deepspeed_config, Path("DeepSpeed's config"), line=0)
+        config = accelerate.read_deepspeed(section, dtype, own)
+        return dataclasses.replace(config, without_effect=(*listed, *config.without_effect))
+
+    def describe(self, config: Config, accumulation: int) -> None:
+        """Show scripts the settings in use."""
+        self.zero_stage = (config.layout and config.layout.zero) or 0
+        self.gradient_accumulation_steps = accumulation
+        self.gradient_clipping = config.loop.gradient_clipping
+        self.deepspeed_config["gradient_accumulation_steps"] = self.gradient_accumulation_steps
+        if not isinstance(self.deepspeed_config.get("zero_optimization"), dict):
+            self.deepspeed_config["zero_optimization"] = {}
+        self.deepspeed_config["zero_optimization"]["stage"] = self.zero_stage
+
+    def is_zero3_init_enabled(self) -> bool:
+        return False
+
+    def zero3_init_context_manager(self, enable: bool = False) -> contextlib.nullcontext[None]:
+        """Scripts use this to build a model whole. Here every model is whole until `prepare`."""
+        return contextlib.nullcontext()
+
+
+class FullyShardedDataParallelPlugin:
+    """Takes the keywords of Accelerate's plugin. Those that only tune FSDP are listed."""
+
+    _KEY_OF = (
+        ("fsdp_version", "version"),
+        ("cpu_offload", "offload_params"),
+        ("transformer_cls_names_to_wrap", "transformer_layer_cls_to_wrap"),
+    )
+    _TUNING = ("state_dict_config", "optim_state_dict_config", "limit_all_gathers")
+
+    def __init__(self, **settings: Any) -> None:
+        vars(self).update(settings)
+
+    def read(self, hosts: int) -> Config:
+        values = {dict(self._KEY_OF).get(key, key): value for key, value in vars(self).items()}
+        tuning = [key for key in self._TUNING if values.pop(key, None) is not None]
+        if offload := values.get("offload_params"):  # A flag, or torch's CPUOffload.
+            values["offload_params"] = getattr(offload, "offload_params", True)
+        section, listed = _section(self, "fsdp_config", values)
+        layout = accelerate.fsdp_layout(section, hosts)
+        return Config(layout=layout, without_effect=(*listed, *tuning))
+
+
+@dataclass(kw_only=True)
+class ParallelismConfig:
+    dp_replicate_size: int | None = None
+    dp_shard_size: int | None = None
+    tp_size: int | None = None
+    cp_size: int | None = None
+    sp_size: int | None = None
+
+    def applied_to(self, layout: Layout) -> Layout:
+        section, _ = _section(self, "parallelism_config", vars(self))
+        return accelerate.with_parallelism(layout, section) or layout

@@ -1,0 +1,154 @@
+"""What `Accelerator.prepare` makes of each kind of object."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import DataLoader
+
+from isotrain.accelerate.arguments import DataLoaderConfiguration
+from isotrain.accelerate.loader import AcceleratedLoader
+from isotrain.accelerate.placeholders import DummyOptim, DummyScheduler
+from isotrain.accelerate.state import shared
+from isotrain.accelerate.stepping import AcceleratedOptimizer, AcceleratedScheduler, GradientState
+from isotrain.accelerate.unsupported import device_map_error, unsupported
+from isotrain.batch import streams
+from isotrain.config import Config
+from isotrain.engine import Engine
+from isotrain.errors import InputError
+from isotrain.sharding.wrapper import Wrapper
+
+
+class Prepared:
+    """An Engine, and the objects that have been prepared on it."""
+
+    def __init__(
+        self,
+        config: Config,
+        gradients: GradientState,
+        loading: DataLoaderConfiguration,
+        *,
+        rng_types: Sequence[str],
+        device_placement: bool,
+        broadcast_buffers: bool,
+        step_with_optimizer: bool,
+    ) -> None:
+        if unknown := sorted(set(rng_types) - {"generator", "torch", "cuda"}):
+            raise unsupported(f"rng_types {unknown}", "Choose from generator, torch and cuda.")
+        self.engine = Engine(config.layout, config.precision, config=config, global_batch=False)
+        self.engine.checkpointer.register("accumulation", gradients)
+        self.models: list[nn.Module] = []
+        self.optimizers: list[AcceleratedOptimizer] = []
+        self._config, self._gradients, self._loading = config, gradients, loading
+        self._device_placement = device_placement
+        self._broadcast_buffers = broadcast_buffers
+        self._step_with_optimizer = step_with_optimizer
+        generators = streams.torch_generators(self.engine.device)
+        kinds = zip(("torch", "cuda"), generators, strict=False)
+        self._level = [generator for kind, generator in kinds if kind in rng_types]
+        self._made: dict[int, tuple[Any, Any]] = {}
+
+    def prepare(self, objects: Sequence[Any], placements: Sequence[bool | None]) -> list[Any]:
+        """Objects of other kinds, and those that are already prepared, come back as they are."""
+        fresh = {id(obj): obj for obj in objects if id(obj) not in self._made}
+        models = [obj for obj in fresh.values() if isinstance(obj, nn.Module)]
+        optimizers = {
+            key: self._real_optimizer(obj)
+            for key, obj in fresh.items()
+            if isinstance(obj, DummyOptim | Optimizer)
+        }
+        if any(len(set(getattr(m, "hf_device_map", {}).values())) > 1 for m in models):
+            raise device_map_error()
+        if models or optimizers:
+            # The Engine gives all ranks one random stream, but here each keeps its own seed.
+            blank = any(parameter.is_meta for model in models for parameter in model.parameters())
+            with streams.forked([] if blank else streams.torch_generators(self.engine.device)):
+                self.engine.prepare(*models, *optimizers.values())
+        self.models += models
+        for model in models:
+            self._remember(model, model)
+        for key, optimizer in optimizers.items():
+            self.optimizers.append(AcceleratedOptimizer(optimizer, self._gradients, self._step))
+            self._remember(fresh[key], self.optimizers[-1])
+        for obj, placed in zip(objects, placements, strict=True):
+            if id(obj) not in self._made:
+                if isinstance(obj, DataLoader):
+                    self._remember(obj, self._loader(obj, placed))
+                elif isinstance(obj, DummyScheduler | LRScheduler):
+                    self._remember(obj, self.scheduler(obj))
+        return [self._made.get(id(obj), (obj, obj))[1] for obj in objects]
+
+    def scheduler(self, scheduler: Any) -> AcceleratedScheduler:
+        """Each process's batch counts as a step of the schedule, except in DeepSpeed's own."""
+        given = getattr(scheduler, "optimizer", None)
+        _, own = self._made.get(id(given), (None, None))
+        optimizers = self.optimizers if own is None else [own]
+        times = 1 if self._loading.split_batches else self.engine.mesh.data.size
+        if isinstance(scheduler, DummyScheduler):
+            if own is None:
+                raise InputError("Prepare a DummyScheduler's optimizer with it, or before it.")
+            scheduler, times = scheduler.build(self._deepspeed, own.optimizer), 1
+        elif self._deepspeed.get("scheduler"):
+            raise _given_twice("scheduler", "DummyScheduler")
+        self.engine.checkpointer.register("scheduler", scheduler)
+        followed = optimizers if self._step_with_optimizer else None
+        return AcceleratedScheduler(scheduler, followed, self._gradients, times)
+
+    @property
+    def _deepspeed(self) -> dict[str, Any]:
+        return shared.deepspeed_plugin.deepspeed_config if shared.deepspeed_plugin else {}
+
+    def _remember(self, given: Any, made: Any) -> None:
+        self._made[id(given)] = self._made[id(made)] = given, made
+
+    def _real_optimizer(self, optimizer: DummyOptim | Optimizer) -> Optimizer:
+        if isinstance(optimizer, DummyOptim):
+            return optimizer.build(self._deepspeed)
+        if self._deepspeed.get("optimizer"):
+            raise _given_twice("optimizer", "DummyOptim")
+        return optimizer
+
+    def _loader(self, loader: DataLoader[Any], placed: bool | None) -> AcceleratedLoader:
+        placed = self._device_placement if placed is None else placed
+        made = AcceleratedLoader(
+            loader, self.engine.mesh, self._loading, self._gradients, self._level, placed
+        )
+        self.engine.checkpointer.register("loader", made)
+        return made
+
+    def _step(self, optimizer: Optimizer, closure: Any) -> tuple[Any, bool]:
+        if limit := self._config.loop.gradient_clipping:
+            parameters = [p for group in optimizer.param_groups for p in group["params"]]
+            self.engine.clip_grad_norm_(parameters, limit)
+        loss = optimizer.step() if closure is None else optimizer.step(closure)
+        if self._broadcast_buffers and self.engine.mesh.data.size > 1:
+            self._level_buffers()
+        return loss, self.engine.step_was_skipped
+
+    def _level_buffers(self) -> None:
+        """DDP gives every process the first one's buffers, such as BatchNorm's statistics."""
+        mesh, by_dtype = self.engine.mesh, defaultdict[torch.dtype, list[Tensor]](list)
+        for model in self.models:
+            if any(parameter.requires_grad for parameter in model.parameters()):
+                for buffer in model.buffers():
+                    if not isinstance(buffer, Wrapper) and buffer.device == mesh.device:
+                        # Through `data`, since another loss's graph may still hold the buffer.
+                        by_dtype[buffer.dtype].append(buffer.data)
+        for buffers in by_dtype.values():
+            flat = torch.cat([buffer.flatten() for buffer in buffers])
+            mesh.data.broadcast(flat.view(torch.uint8))
+            for buffer, part in zip(buffers, flat.split([b.numel() for b in buffers]), strict=True):
+                buffer.copy_(part.view_as(buffer))
+
+
+def _given_twice(what: str, placeholder: str) -> InputError:
+    return InputError(
+        f"Both the script and the DeepSpeed config give the {what}. Remove it from the config, or "
+        f"prepare a {placeholder}."
+    )

@@ -1,0 +1,190 @@
+"""Which process this is. As in Accelerate, every instance shows the same, shared state.
+
+To a script, a process is a data-parallel rank. Ranks that share one copy of the model have the
+same `process_index`, so they take the same rows and seeds, and count once in `num_processes`.
+"""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from isotrain.accelerate.arguments import DistributedType
+from isotrain.accelerate.plugins import DeepSpeedPlugin, FullyShardedDataParallelPlugin
+from isotrain.config import load
+from isotrain.errors import InputError
+from isotrain.layout import Layout
+from isotrain.runtime.job import join
+from isotrain.runtime.mesh import Mesh
+
+Function = Callable[..., Any]
+
+
+@dataclass
+class _Shared:
+    """What the newest Accelerator chose. Accelerate's free functions have no other way to it."""
+
+    mesh: Mesh | None = None
+    mixed_precision: str | None = None
+    deepspeed_plugin: DeepSpeedPlugin | None = None
+    fsdp_plugin: FullyShardedDataParallelPlugin | None = None
+
+
+shared = _Shared()
+
+
+def is_initialized() -> bool:
+    """Whether an Accelerator has been made."""
+    return shared.mixed_precision is not None
+
+
+class PartialState:
+    """Joins the job, and tells its processes apart."""
+
+    def __init__(self, cpu: bool = False) -> None:
+        if shared.mesh is None:
+            config = load()
+            job = join(timeout=config.timeout, cpu=cpu or config.cpu)
+            shared.mesh = Mesh(job, Layout().resolve(job.size))
+
+    @property
+    def mesh(self) -> Mesh:
+        assert shared.mesh is not None
+        return shared.mesh
+
+    @property
+    def device(self) -> torch.device:
+        return self.mesh.device
+
+    @property
+    def num_processes(self) -> int:
+        return self.mesh.data.size
+
+    @property
+    def process_index(self) -> int:
+        return self.mesh.data.index
+
+    @property
+    def local_process_index(self) -> int:
+        return self.mesh.job.local_rank
+
+    @property
+    def is_main_process(self) -> bool:
+        return self.mesh.job.rank == 0
+
+    @property
+    def is_local_main_process(self) -> bool:
+        return self.local_process_index == 0
+
+    @property
+    def is_last_process(self) -> bool:
+        return self.mesh.job.rank == self.mesh.job.size - 1
+
+    @property
+    def use_distributed(self) -> bool:
+        return self.mesh.job.size > 1
+
+    @property
+    def distributed_type(self) -> DistributedType:
+        if shared.deepspeed_plugin is not None:
+            return DistributedType.DEEPSPEED
+        if not self.use_distributed:
+            return DistributedType.NO
+        return DistributedType["MULTI_GPU" if self.device.type == "cuda" else "MULTI_CPU"]
+
+    def __repr__(self) -> str:
+        return (
+            f"isotrain on {self.device}, layout {self.mesh.layout}: "
+            f"process {self.process_index} of {self.num_processes}"
+        )
+
+    def print(self, *values: Any, **options: Any) -> None:
+        """Print once on each host."""
+        if self.is_local_main_process:
+            builtins.print(*values, **options)
+
+    def wait_for_everyone(self) -> None:
+        self.mesh.rollcall.meet("wait_for_everyone")
+
+    def main_process_first(self) -> contextlib.AbstractContextManager[None]:
+        return self._first(self.is_main_process)
+
+    def local_main_process_first(self) -> contextlib.AbstractContextManager[None]:
+        return self._first(self.is_local_main_process)
+
+    def on_main_process(self, function: Function) -> Function:
+        return _only_if(self.is_main_process, function)
+
+    def on_local_main_process(self, function: Function) -> Function:
+        return _only_if(self.is_local_main_process, function)
+
+    def on_last_process(self, function: Function) -> Function:
+        return _only_if(self.is_last_process, function)
+
+    @contextlib.contextmanager
+    def split_between_processes(self, inputs: Any, apply_padding: bool = False) -> Iterator[Any]:
+        """This process's run of a list, tuple, tensor or dataset, or of each in a mapping.
+
+        Earlier processes take the items left over. Padding repeats the last item.
+        """
+        if isinstance(inputs, Mapping):
+            if len({len(value) for value in inputs.values()}) > 1:
+                raise InputError("To split a mapping, all its values must be equally long.")
+            yield {key: self._part(value, apply_padding) for key, value in inputs.items()}
+        else:
+            yield self._part(inputs, apply_padding)
+
+    def destroy_process_group(self) -> None:
+        """Wait for the others. The groups close when the process ends."""
+        self.wait_for_everyone()
+
+    def _part(self, items: Any, padded: bool) -> Any:
+        least, extra = divmod(len(items), self.num_processes)
+        start = self.process_index * least + min(self.process_index, extra)
+        places = [*range(start, start + least + (self.process_index < extra))]
+        if padded and 0 < extra <= self.process_index:
+            places.append(len(items) - 1)
+        if isinstance(items, list | tuple):
+            return type(items)(items[place] for place in places)
+        # A Hugging Face dataset selects; tensors and arrays take a list of places.
+        return items.select(places) if hasattr(items, "column_names") else items[places]
+
+    @contextlib.contextmanager
+    def _first(self, leads: bool) -> Iterator[None]:
+        if not leads:
+            self.mesh.rollcall.meet("main_process_first")
+        yield
+        if leads:
+            self.mesh.rollcall.meet("main_process_first")
+
+
+class AcceleratorState(PartialState):
+    """Also shows the Accelerator's precision and plugins."""
+
+    megatron_lm_plugin = None
+
+    def __init__(self) -> None:
+        if not is_initialized():
+            raise InputError("Make an Accelerator before AcceleratorState, or use PartialState.")
+
+    @property
+    def mixed_precision(self) -> str:
+        return shared.mixed_precision or "no"
+
+    @property
+    def deepspeed_plugin(self) -> DeepSpeedPlugin | None:
+        return shared.deepspeed_plugin
+
+    @property
+    def fsdp_plugin(self) -> FullyShardedDataParallelPlugin | None:
+        return shared.fsdp_plugin
+
+
+def _only_if(runs: bool, function: Function) -> Function:
+    return function if runs else functools.wraps(function)(lambda *args, **kwargs: None)

@@ -1,0 +1,222 @@
+"""Arguments, plugins, configs and trackers, in one process."""
+
+import json
+import math
+import subprocess
+import sys
+from datetime import timedelta
+
+import pytest
+import torch
+from torch import nn
+
+from isotrain import InputError, IsotrainError, IsotrainWarning, Layout, Precision
+
+quick = pytest.mark.quick
+
+
+def step(accelerator, model, optimizer, scale=1.0):
+    with accelerator.accumulate(model):
+        accelerator.backward(model(torch.ones(2, 3)).sum() * scale)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def prepared(accelerator):
+    model = nn.Linear(3, 1)
+    return accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=1.0))
+
+
+def test_accelerate_is_not_imported():
+    code = (
+        "import sys, isotrain.accelerate as a; a.Accelerator(); print('accelerate' in sys.modules)"
+    )
+    assert (
+        subprocess.check_output([sys.executable, "-c", code], text=True, timeout=120) == "False\n"
+    )
+
+
+@quick
+def test_shared_state(lib):
+    assert not lib.state.is_initialized()
+    accelerator = lib.Accelerator(mixed_precision="BF16")
+    assert lib.state.is_initialized()
+    assert (lib.state.AcceleratorState().mixed_precision, accelerator.native_amp) == ("bf16", True)
+    assert (accelerator.state.deepspeed_plugin, accelerator.engine.layout.zero) == (None, 0)
+
+
+@quick
+def test_bf16_matches_accelerates_autocast(lib):
+    accelerator = lib.Accelerator(mixed_precision="bf16")
+    model, inputs = nn.Linear(3, 2), torch.randn(4, 3)
+    with torch.autocast("cpu", torch.bfloat16):
+        expected = model(inputs).float()
+    torch.testing.assert_close(accelerator.prepare(model)(inputs), expected, atol=0, rtol=0)
+
+
+@quick
+def test_overflow_skips_the_optimizer_and_the_scheduler(lib):
+    scaler = lib.GradScalerKwargs(init_scale=4)
+    accelerator = lib.Accelerator(mixed_precision="fp16", kwargs_handlers=[scaler])
+    assert accelerator.engine.precision == Precision("fp16", initial_scale=4)
+    model, optimizer = prepared(accelerator)
+    scheduler = accelerator.prepare(torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5))
+    start, seen = model.bias.item(), []
+    for scale in (math.inf, 1.0):
+        step(accelerator, model, optimizer, scale)
+        scheduler.step()
+        moved = round(start - model.bias.item(), 3)
+        seen.append((accelerator.optimizer_step_was_skipped, moved, *scheduler.get_last_lr()))
+    assert seen == [(True, 0, 1.0), (False, 2, 0.5)]
+
+
+@quick
+def test_deepspeed_file_accumulates_and_clips(lib, tmp_path, monkeypatch):
+    settings = {"gradient_accumulation_steps": 2, "gradient_clipping": 0.5}
+    (tmp_path / "ds.json").write_text(json.dumps(settings))
+    monkeypatch.setenv("ISOTRAIN_CONFIG", str(tmp_path / "ds.json"))
+    accelerator = lib.Accelerator()
+    assert accelerator.distributed_type == lib.DistributedType.DEEPSPEED
+    model, optimizer = prepared(accelerator)
+    start, moves = nn.utils.parameters_to_vector(model.parameters()).detach(), []
+    for _ in range(2):
+        step(accelerator, model, optimizer)
+        moves.append((nn.utils.parameters_to_vector(model.parameters()) - start).norm().item())
+    assert moves == pytest.approx([0, 0.5], abs=1e-5)
+
+    with pytest.raises(InputError, match="Make them agree"):
+        lib.Accelerator(gradient_accumulation_steps=3)
+    accelerator = lib.Accelerator()
+    model, _ = prepared(accelerator)
+    with pytest.warns(IsotrainWarning, match="never enters"):
+        accelerator.backward(model(torch.ones(3)).sum())
+
+
+@quick
+@pytest.mark.parametrize(
+    ("kind", "options", "rates"),
+    [
+        ("WarmupLR", {"warmup_max_lr": "auto"}, [0, 0, 0.5, math.log(3, 4), 1, 1, 1, 1]),
+        (
+            "WarmupDecayLR",
+            {"warmup_max_lr": "auto", "warmup_type": "linear", "total_num_steps": "auto"},
+            [0, 0, 0.25, 0.5, 0.75, 1, 0.5, 0],
+        ),
+        (
+            "WarmupCosineLR",
+            {"warmup_type": "linear", "total_num_steps": 6, "cos_min_ratio": 0.5},
+            [0, 0, 0.25, 0.5, 0.75, 0.75, 0.5, 0.5],
+        ),
+    ],
+)
+def test_placeholders_become_deepspeeds_optimizer_and_schedule(lib, kind, options, rates):
+    plugin = lib.DeepSpeedPlugin(
+        {
+            "optimizer": {"type": "Adam", "params": {"lr": "auto", "betas": [0.8, 0.9]}},
+            "scheduler": {"type": kind, "params": {"warmup_num_steps": "auto", **options}},
+        }
+    )
+    accelerator, model = lib.Accelerator(deepspeed_plugin=plugin), nn.Linear(3, 1)
+    with pytest.raises(InputError, match="prepare a DummyOptim"):
+        prepared(accelerator)
+    optimizer = lib.utils.DummyOptim(model.parameters(), lr=0.1)
+    scheduler = lib.utils.DummyScheduler(optimizer, total_num_steps=6, warmup_num_steps=4)
+    model, optimizer, scheduler = accelerator.prepare(model, optimizer, scheduler)
+    assert isinstance(optimizer.optimizer, torch.optim.AdamW)
+    assert (optimizer.defaults["weight_decay"], *optimizer.defaults["betas"]) == (0, 0.8, 0.9)
+    for rate in rates:
+        assert optimizer.param_groups[0]["lr"] == pytest.approx(0.1 * rate)
+        step(accelerator, model, optimizer)
+        scheduler.step()
+
+
+@quick
+def test_plugins_choose_the_layout_and_list_the_rest(lib, monkeypatch, capsys):
+    monkeypatch.setenv("ISOTRAIN_LAYOUT", "recompute=full,zero=1")
+    plugin = lib.DeepSpeedPlugin(zero_stage=3, gradient_accumulation_steps=4, zero3_init_flag=True)
+    accelerator = lib.Accelerator(deepspeed_plugin=plugin)
+    assert accelerator.engine.layout == Layout(dp=1, zero=3, recompute="full")
+    assert accelerator.state.deepspeed_plugin.deepspeed_config["gradient_accumulation_steps"] == 4
+    assert capsys.readouterr().err.count("zero3_init_flag") == 1
+
+    strategy = torch.distributed.fsdp.ShardingStrategy.SHARD_GRAD_OP
+    accelerator = lib.Accelerator(
+        fsdp_plugin=lib.FullyShardedDataParallelPlugin(
+            sharding_strategy=strategy, use_orig_params=True
+        ),
+        kwargs_handlers=[
+            lib.DistributedDataParallelKwargs(find_unused_parameters=True, bucket_cap_mb=5),
+            lib.InitProcessGroupKwargs(timeout=timedelta(seconds=1800)),
+        ],
+    )
+    assert (accelerator.engine.layout.zero, accelerator.engine.config.timeout) == (2, 1800)
+    assert "use_orig_params, bucket_cap_mb" in capsys.readouterr().err
+
+
+@quick
+def test_what_is_unsupported_is_named(lib, monkeypatch):
+    from isotrain.accelerate import dispatch_model
+
+    with pytest.raises(InputError, match=r"dispatch_model\. Device maps"):
+        dispatch_model(None, "auto")
+    with pytest.raises(InputError, match="megatron_lm_plugin"):
+        lib.Accelerator(megatron_lm_plugin=object())
+    with pytest.raises(InputError, match="comm_hook"):
+        lib.Accelerator(kwargs_handlers=[lib.DistributedDataParallelKwargs(comm_hook="fp16")])
+    with pytest.raises(InputError, match="no tracker 'comet_ml'"):
+        lib.Accelerator(log_with="comet_ml")
+    with pytest.raises(InputError, match="Did you mean 'cpu_ram_efficient_loading'"):
+        lib.Accelerator(fsdp_plugin=lib.FullyShardedDataParallelPlugin(cpu_ram_efficient=True))
+    model = nn.Linear(1, 1)
+    model.hf_device_map = {"first": 0, "second": "cpu"}
+    with pytest.raises(InputError, match="device map"):
+        lib.Accelerator().prepare(model)
+    monkeypatch.setenv("ISOTRAIN_LAYOUT", "auto")
+    with pytest.raises(InputError, match="isotrain plan"):
+        lib.Accelerator()
+
+
+def test_trackers(lib, tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    calls = []
+
+    class Own(lib.tracking.GeneralTracker):
+        name = "own"
+
+        def store_init_configuration(self, values):
+            calls.append(values)
+
+        @lib.tracking.on_main_process
+        def log(self, values, step=None, **options):
+            calls.append((values, step, options))
+
+    project = lib.utils.ProjectConfiguration(tmp_path, logging_dir=tmp_path / "logs")
+    accelerator = lib.Accelerator(log_with=["tensorboard", Own()], project_config=project)
+    accelerator.init_trackers("tuning", config={"lr": 0.1})
+    accelerator.log({"loss": torch.tensor(0.5)}, step=3, log_kwargs={"own": {"commit": False}})
+    assert [tracker.name for tracker in accelerator.trackers] == ["tensorboard", "own"]
+    assert accelerator.get_tracker("tensorboard", unwrap=True) is accelerator.trackers[0].writer
+    accelerator.end_training()
+    assert calls == [{"lr": 0.1}, ({"loss": 0.5}, 3, {"commit": False})]
+    (event,) = EventAccumulator(str(tmp_path / "logs/tuning")).Reload().Scalars("loss")
+    assert (event.step, event.value) == (3, 0.5)
+
+
+def test_batch_size_search_starts_over_with_less(lib, tmp_path):
+    accelerator, tried = lib.Accelerator(), []
+
+    @lib.find_executable_batch_size(starting_batch_size=20)
+    def train(batch_size, fits):
+        tried.append(batch_size)
+        accelerator.free_memory()
+        step(accelerator, *prepared(accelerator))
+        torch.empty(2**60 if batch_size > fits else 1, dtype=torch.uint8)
+        return batch_size
+
+    assert (train(17), tried) == (16, [20, 18, 16])
+    assert len(accelerator.engine.checkpointer.models) == 1
+    with pytest.raises(IsotrainError, match="No executable batch size"):
+        lib.find_executable_batch_size(lambda _: torch.empty(2**60, dtype=torch.uint8), 1)()
+    with pytest.raises(TypeError, match="passes the batch size first"):
+        train(16, 17)
