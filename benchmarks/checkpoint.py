@@ -1,6 +1,6 @@
 """Save and load a sharded state with isotrain and with torch.distributed.checkpoint, in turns.
 
-python benchmarks/checkpoint.py [--gigabytes 1.6] [--ranks 2] [--repeats 3]
+python benchmarks/checkpoint.py [--gigabytes 1.6] [--ranks 2] [--repeats 5]
 
 Both sync their files. Only isotrain writes and verifies checksums. Memory figures need Linux.
 """
@@ -144,7 +144,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--gigabytes", type=float, default=1.6)
     parser.add_argument("--ranks", type=int, default=2, help="2 or more")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--folder", type=Path, help="a folder on the file system to test")
     options = parser.parse_args()
     if "RANK" not in os.environ:

@@ -14,7 +14,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--width", type=int, default=1024, help="the state is 48 × width² bytes")
+    parser.add_argument("--width", type=int, default=512, help="the state is 48 × width² bytes")
     parser.add_argument("--folder", help="a folder on the file system to test")
     options = parser.parse_args()
 

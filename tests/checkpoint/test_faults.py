@@ -206,7 +206,11 @@ def test_a_background_save_holds_the_state_at_the_call_while_training_goes_on(tm
             history.state.append(None)
         assert not folder.exists()
         engine.wait_for_everyone()
-        trained.set()
+        # A new Engine waits for the save too.
+        engine = isotrain.Engine("zero=3")
+        model, *_ = build(engine)
+        engine.register_for_checkpointing(history)
+        threading.Timer(0.2, trained.set).start()
         engine.load_state(tmp_path)
         assert_close((weights(model), history.state), (expected, [torch.zeros(2)]), 0)
 

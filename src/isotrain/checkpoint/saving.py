@@ -18,6 +18,8 @@ from isotrain.runtime.group import Group
 
 _log = logging.getLogger(__name__)
 
+_THREAD = "isotrain-save"
+
 _Written = tuple[Manifest, tuple[DataFile, list[tuple[str, Piece]]] | None]
 
 
@@ -54,11 +56,17 @@ def write(plan: Plan, draft: Draft, group: Group, afterwards: Callable[[], None]
         raise
 
 
+def finish_saves() -> None:
+    """Wait for this process's background saves. An earlier Engine's may use the same folder."""
+    for thread in threading.enumerate():
+        if thread.name == _THREAD:
+            thread.join()
+
+
 class Background:
     """At most one save on a thread. Its failure is raised by `wait`, or else fails the process."""
 
     def __init__(self) -> None:
-        self._thread: threading.Thread | None = None
         self._failure: Exception | None = None
         self._process = os.getpid()
         # Registered early, so that it runs after the handlers that close logs and trackers.
@@ -73,13 +81,11 @@ class Background:
                 _log.error("A background save failed. %s", error)
 
         # Not a daemon: the interpreter waits for it before it exits.
-        self._thread = threading.Thread(target=run, name="isotrain-save", daemon=False)
-        self._thread.start()
+        threading.Thread(target=run, name=_THREAD, daemon=False).start()
 
     def wait(self) -> None:
-        if self._thread is not None:
-            self._thread.join()
-        failure, self._failure, self._thread = self._failure, None, None
+        finish_saves()
+        failure, self._failure = self._failure, None
         if failure is not None:
             raise IsotrainError(f"The last background save failed. {failure}") from failure
 

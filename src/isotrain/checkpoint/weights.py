@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from isotrain.checkpoint import adapters, pretrained
 from isotrain.checkpoint.agreement import listing, together
 from isotrain.checkpoint.parts import fits, held_boxes, tied_names, weights_of
+from isotrain.checkpoint.saving import finish_saves
 from isotrain.errors import InputError, IsotrainWarning
 from isotrain.formats import Reader, TensorInfo, open_checkpoint
 from isotrain.formats.native.boxes import box_at
@@ -25,6 +26,7 @@ def load_weights(
     Without `strict`, tensors that `path` lacks keep their values, and their names are returned.
     """
     mesh.rollcall.meet("load_weights")
+    finish_saves()
     group, doing = mesh.host_world, f"Loading weights from {os.fspath(path)}"
     matches: list[_Match] = []
 
