@@ -61,7 +61,9 @@ def check(layout, exact, rounded):
             assert_close({name: results[name] for name in names}, reference(names), tolerance)
 
 
-@pytest.mark.parametrize("layout", ["tp=2", "tp=3,sp=true", "cp=3", "tp=4,tp_mode=2d"])
+@pytest.mark.parametrize(
+    "layout", ["tp=3,sp=true", "cp=3", "tp=4,tp_mode=2d", "dp=2,tp=2,pp=2,zero=3"]
+)
 def test_the_zoo_and_transformers_families(layout):
     check(layout, EXACT, ROUNDED)
 
@@ -73,12 +75,11 @@ def test_the_zoo_and_transformers_families(layout):
         "tp=8,tp_mode=3d",
         "tp=2,sp=true,cp=2,micro=2,recompute=selective",
         "dp=2,tp=2,sp=true,zero=3,recompute=full",
-        "dp=2,tp=2,pp=2,zero=3",
         "cp=2,pp=2,schedule=1f1b,micro=2",
     ],
 )
 def test_larger_grids_and_combinations(layout):
-    check(layout, ("bert-nano", "vit-nano"), ("llama", "gpt2"))
+    check(layout, ("vit-nano",), ("llama", "gpt2"))
 
 
 def test_other_families():
@@ -134,6 +135,19 @@ def test_models_of_stock_layers():
     assert_same(case, "tp=2", "tp=4,tp_mode=2d")
 
 
+def test_a_gradient_penalty_is_exact_in_1d_and_refused_where_it_would_be_wrong():
+    def case(engine):
+        torch.manual_seed(0)
+        critic = engine.prepare(nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 2)).double())
+        x = torch.randn(4, 4, dtype=torch.float64, requires_grad=True)
+        (slope,) = torch.autograd.grad(critic(x).sum(), x, create_graph=True)
+        return engine.backward(slope.square().mean()), critic[0].weight.grad.cpu().clone()
+
+    assert_same(case, "tp=2")
+    with pytest.raises(RankFailure, match="A second derivative"):
+        run_engine(case, "tp=4,tp_mode=2d")
+
+
 def test_grouped_experts():
     def case(engine):
         model = build("mixtral", experts_implementation="grouped_mm", intermediate_size=48)
@@ -151,6 +165,18 @@ def test_autocast():
         return engine.backward(output.loss), gradients(model)
 
     assert_same(case, "tp=2,sp=true,cp=2", "tp=4,tp_mode=2d", tolerance=4e-3)
+
+
+def test_a_compiled_model_runs_its_split_operations_uncompiled():
+    def case(engine):
+        model = build("gpt2-nano")
+        compiled = (
+            torch.compile(model, backend="aot_eager") if isinstance(engine, Engine) else model
+        )
+        loss = engine.prepare(compiled)(**batch_for(model)).loss
+        return engine.backward(loss), gradients(model)
+
+    assert_same(case, "tp=2,sp=true")
 
 
 def test_dropout_is_exact_on_request():

@@ -72,6 +72,13 @@ def hooked(x):
     return result
 
 
+def retained(x):
+    doubled = x * 2
+    doubled.retain_grad()
+    doubled.sin().sum().backward(retain_graph=True)
+    return doubled.grad * x
+
+
 def penalty(x, y):
     (slope,) = torch.autograd.grad((x * y).tanh().sum(), x, create_graph=True)
     return slope.square()
@@ -137,7 +144,9 @@ CASES = {
     "through a gathered view": (changed(lambda x, y: x.diagonal().add_(y[0, 0, 0])), X, X),
     "under a view": (changed(view_then_change), X, X),
     "custom functions": (lambda x: Cube.apply(Reverse.apply(x * 1)).sin() + x, X),
+    "detached": (lambda x, y: (z := x * 2, z.detach_(), z * y)[-1], X, X),
     "hook": (hooked, X),
+    "retained": (retained, X),
     "second derivative": (penalty, X, X),
     "checkpoint": (
         lambda x, w: checkpoint(lambda x: F.linear(x.sin(), w).sin(), x, use_reentrant=False),

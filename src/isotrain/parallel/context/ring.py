@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from isotrain.parallel.context.tiles import Attention, Softmax, precise
+from isotrain.parallel.first_order import first_order
 from isotrain.runtime.group import Group, Pending
 from isotrain.sharding.regions import Spans
 
@@ -106,7 +106,7 @@ class _RingAttention(torch.autograd.Function):
         return result
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, mask, *softmax = ctx.saved_tensors
         (ring, attention), whole = ctx.how, Softmax(*softmax)

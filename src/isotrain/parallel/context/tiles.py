@@ -74,8 +74,8 @@ class Attention:
     ) -> Softmax:
         dtype = precise(query.dtype)
         if self._can_fuse(tile, query, value, mask):
-            operands = (_as_heads(tensor, query) for tensor in (query, key, value))
-            output, peaks = flash_attention(*operands, self._hides_some(tile), self.scale)
+            q, k, v = (_as_heads(tensor, query) for tensor in (query, key, value))
+            output, peaks = flash_attention(q, k, v, self._hides_some(tile), self.scale)
             peaks = peaks.reshape(*query.shape[:-1], 1)
             return Softmax(output.reshape(query.shape), peaks, torch.ones_like(peaks))
         scores = self._scores(tile, query.to(dtype), key.to(dtype), mask)

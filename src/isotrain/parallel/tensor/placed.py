@@ -109,6 +109,12 @@ class Placed(Wrapper):
         self._share().announce_change()
         return self
 
+    def forget_history(self) -> Placed:
+        with without_overrides():
+            self._local, self._node = self._local.detach(), None
+            self.detach_()
+        return self
+
     def __repr__(self) -> str:  # type: ignore[override]
         held = tuple(self._local.shape)
         return f"Placed(shape={self.placement.shape}, {self.dtype}, {held} held here)"
@@ -138,6 +144,7 @@ class Placed(Wrapper):
             return super().__torch_dispatch__(func, types, args, kwargs)
 
     @classmethod
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def handle(
         cls, name: str, func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:

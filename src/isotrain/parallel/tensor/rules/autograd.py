@@ -28,6 +28,11 @@ def detach(call: Call, tensor: Placed) -> Tensor:
     return detached if call.grid.in_step else whole_of(detached)
 
 
+@rule("detach_", unary=True)
+def detach_in_place(call: Call, tensor: Placed) -> Tensor:
+    return tensor.forget_history()
+
+
 @rule("set_data_")
 def set_data(call: Call, tensor: Tensor, value: Tensor) -> Any:
     if not isinstance(tensor, Placed):

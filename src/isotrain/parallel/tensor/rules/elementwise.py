@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from isotrain.errors import IsotrainError
 from isotrain.parallel.tensor.placed import Call, Placed, local_of, part, place, placement_of, rule
 from isotrain.parallel.tensor.placement import Alignment, Placement, align, remembered
+from isotrain.runtime.lines import user_line
 
 
 @rule("""pointwise clone gelu silu silu_ mish relu6 leaky_relu leaky_relu_ elu selu celu softplus
@@ -81,6 +83,12 @@ def like_type(call: Call, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
 
 @rule("untyped_storage data_ptr", unary=True)
 def memory(call: Call, tensor: Placed) -> Any:
+    if call.name == "data_ptr" and not tensor.is_cpu:
+        # A custom kernel would take the part's address with the whole tensor's shape.
+        raise IsotrainError(
+            f"{user_line()} takes the address of a tensor that is split over ranks. Use the "
+            "model's plain PyTorch implementation, or a layout without tp and cp."
+        )
     return call.func(tensor.local)
 
 

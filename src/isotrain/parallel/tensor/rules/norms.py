@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from isotrain.parallel.first_order import first_order
 from isotrain.parallel.tensor.placed import Call, part, place, placement_of, rule
 from isotrain.parallel.tensor.placement import Placement
 from isotrain.parallel.tensor.rules.reductions import wide
@@ -109,7 +109,7 @@ class _SplitNorm(torch.autograd.Function):
         return (values if shift is None else values.add_(shift)).to(local.dtype)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         local, scale, mean, factor = ctx.saved_tensors
         normal, gradient = (local.to(factor.dtype) - mean) * factor, gradient.to(factor.dtype)

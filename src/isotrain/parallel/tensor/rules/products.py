@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from isotrain.parallel.first_order import first_order
 from isotrain.parallel.tensor.grid import Grid
 from isotrain.parallel.tensor.placed import Call, local_of, part, placement_of, rule, summed_to
 from isotrain.parallel.tensor.placement import Alignment, Axes, Placement, align, remembered
@@ -138,7 +138,7 @@ class _Linear(torch.autograd.Function):
         return F.linear(inputs, weights, biases).detach()
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         inputs, weights = (
             None if kept is None else source.restore(kept).to(gradient.dtype)

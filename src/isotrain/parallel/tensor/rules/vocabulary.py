@@ -8,8 +8,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from isotrain.parallel.first_order import first_order
 from isotrain.parallel.tensor.placed import (
     Call,
     Placed,
@@ -149,7 +149,7 @@ class _SplitLoss(torch.autograd.Function):
         return normalizers - everyone[:, 1].sum(0)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         powers, scales, positions = ctx.saved_tensors
         spread, words = ctx.smoothing
