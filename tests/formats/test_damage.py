@@ -125,6 +125,18 @@ def test_a_missing_shard_or_index(tmp_path, ckpt):
         assert f"{name}: is missing" in ckpt("check", out).out
 
 
+def test_an_index_as_people_save_it(tmp_path):
+    source = save_hf(tmp_path / "in", {"a": torch.ones(9), "b": torch.ones(9)})
+    index = to(source, tmp_path / "out", "hf", max_shard_bytes=40) / "model.safetensors.index.json"
+    text = index.read_text().replace("72", "NaN")
+    for encoding in ("utf-8-sig", "utf-16"):
+        index.write_text(text, encoding=encoding, newline="\r\n")
+        assert list(open_checkpoint(index).tensors) == ["a", "b"]
+    index.write_text(text.replace('"b"', '"a"'))
+    with pytest.raises(CheckpointError, match="'a' has two different values"):
+        open_checkpoint(index)
+
+
 ODD_VALUES = [None, -1, 0, 1, 2**40, 2**70, 1.5, "", "..", "x", [], [0], [[]], {}, {"a": 1}, True]
 
 

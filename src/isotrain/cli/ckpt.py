@@ -51,7 +51,7 @@ def inspect(path: Checkpoint, as_json: AsJson = False) -> None:
         _print_json(summary)
         return
     tensors, values, notes = (summary.pop(key) for key in ("tensors", "values", "notes"))
-    if summary["bytes"] is not None:
+    if (summary["bytes"] or 0) >= 1000:
         summary["bytes"] = f"{summary['bytes']} ({_size(summary['bytes'])})"
     shown = {key: fact for key, fact in summary.items() if fact not in (None, [], {})}
     _print_columns([[key.replace("_", " "), _words(fact)] for key, fact in shown.items()])

@@ -74,8 +74,9 @@ def parse_json(data: bytes | str, file: Path) -> dict[str, Any]:
 def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     parsed: dict[str, Any] = {}
     for key, value in pairs:
-        if parsed.setdefault(key, value) != value:
+        if key in parsed and parsed[key] != value:
             raise ValueError(f"the key {key!r} has two different values")
+        parsed[key] = value
     return parsed
 
 
