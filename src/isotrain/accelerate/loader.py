@@ -196,7 +196,7 @@ class AcceleratedLoader(DataLoader[Any]):
     def _order_generators(self) -> list[torch.Generator]:
         """The sampler's or the dataset's own generator, which every rank needs in one state."""
         owner: Any = self.dataset if isinstance(self.dataset, IterableDataset) else self._sampler
-        if owner is self._sampler and getattr(owner, "generator", False) is None:
+        if owner is not self.dataset and getattr(owner, "generator", False) is None:
             if self._options.use_seedable_sampler:
                 owner.generator = torch.Generator()
             elif self._deal.processes > 1 and self._dealt is not None:
