@@ -85,6 +85,8 @@ def _result(pipe, rank):
 def _rank_main(call, variables, pipe):
     os.environ.update({name: str(value) for name, value in variables.items()})
     torch.set_num_threads(1)
+    # As in a script: a loader's workers would otherwise start a fork server of their own.
+    multiprocessing.set_start_method("fork", force=True)
     # A warning means that a run may differ from one process, so tests must expect theirs.
     warnings.simplefilter("error", isotrain.IsotrainWarning)
     try:

@@ -60,7 +60,7 @@ class Engine:
         log_dir: StrPath | None = None,
         global_batch: bool = True,
     ) -> None:
-        self.config = load(config)
+        self.config = load(Path(config) if isinstance(config, PathLike) else config)
         given = _first(layout, environment.setting("layout"), self.config.layout, Layout())
         self.precision = Precision.parse(
             _first(precision, environment.setting("precision"), self.config.precision, "fp32")

@@ -30,7 +30,7 @@ def make_wrapper(cls: type[T], shape: Sequence[int], dtype: torch.dtype, device:
 
 def mark_as_parameter(tensor: Tensor) -> None:
     """Make `isinstance(tensor, nn.Parameter)` true for a tensor subclass."""
-    tensor._is_param = True  # type: ignore[attr-defined]
+    tensor._is_param = True
 
 
 def next_sequence_number() -> int:
@@ -112,7 +112,7 @@ def swap_contents(first: Tensor, second: Tensor) -> None:
     """Exchange two tensors' class and data, so that every reference to one now sees the other."""
     first.__class__, second.__class__ = second.__class__, first.__class__
     first.__dict__, second.__dict__ = second.__dict__, first.__dict__
-    torch._C._swap_tensor_impl(first, second)  # type: ignore[attr-defined]
+    torch._C._swap_tensor_impl(first, second)
 
 
 def version(tensor: Tensor) -> int:
@@ -207,12 +207,13 @@ def follow_reshaping(operator: Any, args: Any, kwargs: Any, result: Tensor) -> A
     return return_and_correct_aliasing(operator, args, kwargs, result)
 
 
-def allocation_sizes(profile: Any) -> list[int]:
-    """The CPU allocator's events in a finished profile, in order; a release is negative."""
-    events = [e for e in profile.kineto_results.events() if e.name() == "[memory]"]
-    return [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
-
-
 def own_modules(module: torch.nn.Module) -> dict[str, Any]:
     """The live table of a module's children, which lists a shared one under each of its names."""
     return module._modules
+
+
+def traced_backward_without_autocast() -> Any:
+    """Inside, a backward pass that torch traces runs as an eager one does, with autocast off."""
+    from torch._functorch import config
+
+    return config.patch(backward_pass_autocast="off")

@@ -106,6 +106,10 @@ FORMS = {
     "stacked": lambda m, b: torch.stack([classify(m, b), m(b[0]).square().mean()]).sum(),
     "penalty": lambda m, b: classify(m, b) + penalty(m),
     "sum and penalty": lambda m, b: 0.02 * m(b[0]).square().sum() + penalty(m),
+    "new tensor": lambda m, b: b[0].new_zeros(()) + penalty(m).type_as(b[0]) + classify(m, b),
+    "fused": lambda m, b: F.linear_cross_entropy(
+        m(b[0]), b[0].new_tensor([[1, 2, 3]] * 3).tril(), b[1]
+    ),
     "in place": in_place,
     "optional term": optional_term,
 }

@@ -194,6 +194,7 @@ def test_reading_and_clipping_gradients():
         for batch in loader:
             engine.backward(classify(model, batch))
             seen.append([listed[0].grad[1, 2].item(), listed[0].grad.abs().mean().item()])
+            seen.append([listed[0].grad.norm(dim=0), listed[0].grad.data.norm(1)])
             seen.append(torch.nn.utils.clip_grad_norm_(listed, 0.4))
             seen.append(engine.clip_grad_norm_(listed, 0.3))
             seen.append(engine.clip_grad_norm_(listed, 0.05, norm_type=float("inf")))

@@ -91,3 +91,15 @@ def test_state_keeps_the_references_shapes_and_loads_back():
         return {n: entries["exp_avg"].cpu().clone() for n, entries in state.items()}, weights(model)
 
     assert_same(case, *STAGES)
+
+
+def test_learning_rates_that_part_are_an_error():
+    def case(engine):
+        model = mlp()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1 + engine.process_index)
+        engine.prepare(model, optimizer)
+        engine.backward(classify(model, table(4).tensors))
+        optimizer.step()
+
+    with pytest.raises(RankFailure, match="settings differ between ranks"):
+        run_engine(case, "dp=2")

@@ -31,7 +31,7 @@ class _Sum(torch.autograd.Function):
 
 
 def sum_over_ranks(tensor: Tensor, mesh: Mesh, call: str) -> Tensor:
-    total: Tensor = _Sum.apply(tensor, mesh, call)
+    total: Tensor = _Sum.apply(tensor, mesh, call)  # type: ignore[no-untyped-call]
     return total
 
 
@@ -44,7 +44,9 @@ class _Concatenate(torch.autograd.Function):
         padded[: len(rows)] = rows
         table = padded.new_empty((len(lengths), *padded.shape))
         if padded.numel():
-            mesh.data.all_gather(*(t.view(-1).view(torch.uint8) for t in (table, padded)))
+            mesh.data.all_gather(
+                table.view(-1).view(torch.uint8), padded.view(-1).view(torch.uint8)
+            )
         parts = [part[:length] for part, length in zip(table, lengths, strict=True)]
         return torch.cat(parts).to(rows.device)
 
@@ -85,7 +87,7 @@ def gather_rows(nest: Any, mesh: Mesh, filler: bool) -> Any:
             raise IsotrainError(
                 f"gather needs the same rows on every rank, but got {shapes}. Pad them."
             )
-        whole: Tensor = _Concatenate.apply(
+        whole: Tensor = _Concatenate.apply(  # type: ignore[no-untyped-call]
             item[:0] if filler else item, mesh, [c[2] for c in cases]
         )
         set_tag(whole, WHOLE)

@@ -112,11 +112,6 @@ class GlobalBatch:
                 f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
             )
             raise InputError(f"The loss must be a tensor with one element, not {found}.")
-        if not loss.requires_grad:
-            raise InputError(
-                "The loss does not require a gradient. Compute it outside torch.no_grad(), from "
-                "weights that are not frozen."
-            )
         formula: Formula
         layout = self.mesh.layout
         divided = self.over_ranks or self.in_parts or (layout.pp > 1 and layout.micro > 1)

@@ -57,6 +57,8 @@ class Draw:
             return None
         if tag is None and (self.name, shape) == ("rand", (1,)):
             return None  # A coin toss, even on a rank that has one row.
+        if tag is None and self.name in _LIKE:
+            return None  # Shaped like something that no row went into, such as a gradient.
         if shape[0] == share.rows:
             return 0
         if tag is None and self.name not in MASKS:

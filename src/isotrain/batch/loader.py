@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Protocol
 
 import torch
@@ -10,7 +11,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from isotrain.batch import nests, streams
 from isotrain.batch.context import GlobalBatch
-from isotrain.batch.sources import Indexed, Start, Streamed
+from isotrain.batch.sources import Indexed, Item, Start, Streamed
 from isotrain.errors import InputError
 from isotrain.torch_internals import without_modes
 
@@ -55,9 +56,11 @@ class PreparedLoader(DataLoader[Any]):
         return len(self._original)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        batch, first_step = self._batch, self._progress.step
         with without_modes():
-            items = self._source.epoch(self._start())
+            return self._batches(self._open())
+
+    def _batches(self, items: Iterator[Item]) -> Iterator[Any]:
+        batch, first_step = self._batch, self._progress.step
         try:
             while True:
                 with without_modes():
@@ -83,16 +86,27 @@ class PreparedLoader(DataLoader[Any]):
         finally:
             batch.loaded.pop(items, None)
 
-    def _start(self) -> Start:
+    def _open(self) -> Iterator[Item]:
+        """A sampler draws when it is opened, or else for its first batch: both states are kept."""
         if not self._resuming:
             self._position = self._order = 0
-            self._at_start = {**self._own_state(), "shared": streams.get_states(self._host)}
-            return Start()
+            self._at_start = {**self._own_state(), "opened": streams.get_states(self._host)}
+            return self._source.epoch(Start(passing=self._noting_the_stream))
         self._position, self._order = self._resume_at
-        now = streams.get_states(self._host)
         self._set_own_state(self._at_start)
-        streams.set_states(self._host, self._at_start["shared"])
-        return Start(*self._resume_at, lambda: streams.set_states(self._host, now))
+        with self._rewound("opened"):
+            return self._source.epoch(Start(*self._resume_at, lambda: self._rewound("first")))
+
+    @contextmanager
+    def _noting_the_stream(self) -> Iterator[None]:
+        self._at_start["first"] = streams.get_states(self._host)
+        yield
+
+    @contextmanager
+    def _rewound(self, moment: str) -> Iterator[None]:
+        with streams.forked(self._host):
+            streams.set_states(self._host, self._at_start[moment])
+            yield
 
     @property
     def _host(self) -> list[Any]:
@@ -125,17 +139,13 @@ class PreparedLoader(DataLoader[Any]):
                 decider.epoch = epoch
 
     def state_dict(self) -> dict[str, Any]:
-        """The first rank's, since it alone runs the sampler. Every rank calls this."""
-        mesh = self._batch.mesh
-        mesh.rollcall.meet("the loader's state_dict")
-        state = {
+        """Only the first rank's decides the order, since it alone runs the sampler."""
+        return {
             "epoch": self.epoch,
             "position": self._position,
             "order": self._order,
             "start": self._at_start if self._position else self._own_state(),
         }
-        first: dict[str, Any] = mesh.host_world.broadcast_object(state)
-        return first
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.epoch, self._position, self._order = state["epoch"], state["position"], state["order"]

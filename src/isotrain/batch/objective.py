@@ -70,6 +70,7 @@ class Outline:
     keys: tuple[Key, ...]
     steps: str
     divisors: tuple[tuple[Key, float, bool], ...]
+    has_gradient: bool
 
 
 class Loss:
@@ -89,7 +90,8 @@ class Loss:
             for key, term in self.terms.items()
             if term.kind == "divisor"
         )
-        self.outline = Outline(tuple(self.terms), describe(formula), divisors)
+        has_gradient = any(term.total.requires_grad for term in self.terms.values())
+        self.outline = Outline(tuple(self.terms), describe(formula), divisors, has_gradient)
 
     def tally(self, holder: Holder, device: torch.device) -> Tally:
         """Each term's total and count, without the autograd graph."""
@@ -111,6 +113,8 @@ class Loss:
     ) -> Seeds:
         """Where backward starts, given each term's global value and its total's part in that."""
         live = [term for term in self.terms.values() if term.total.requires_grad]
+        if not live:
+            return []
         leaves = {term: values[term].detach().requires_grad_(term in live) for term in values}
         with torch.enable_grad():
             result = evaluate(self.formula, leaves).sum()
@@ -159,6 +163,7 @@ class Ledger:
             gathered = mesh.host_data.gather_objects(outlines)
             outlines = list(dict.fromkeys(outline for some in gathered for outline in some))
         self._fullest = max(outlines, key=lambda outline: len(outline.keys))
+        self.has_gradient = any(outline.has_gradient for outline in outlines)
         self._everywhere = all(outline.keys == self._fullest.keys for outline in outlines)
         self._counts = _divisors_that_count(outlines, warn)
         _warn_of_differences(outlines, self._fullest, warn)

@@ -40,7 +40,8 @@ def site() -> str:
 
 def scan(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tag | None, bool]:
     """The rows that the arguments come from, and whether any argument has a formula."""
-    found, derived = None, False
+    found: Tag | None = None
+    derived = False
     for value in itertools.chain(args, kwargs.values()) if kwargs else args:
         for item in value if isinstance(value, list | tuple) else (value,):
             if isinstance(item, Tensor) and (tag := item.__dict__.get(TAG)) is not None:

@@ -149,7 +149,7 @@ def _loss(func: Function, args: Any, kwargs: dict[str, Any], rows: int) -> Any:
     if "ignore_index" in given and target is not None and not target.is_floating_point():
         # Summed first: with no labelled token here, the mean would be NaN.
         total = func(**{**given, "reduction": "sum"})
-        count = _labelled_weight(target, given["ignore_index"], given["weight"])
+        count = _labelled_weight(target, given["ignore_index"], given.get("weight"))
         return Reduced(total / count.to(total.dtype), lambda: total, count, source.shape)
     result = func(*args, **kwargs)
     if name in ("mse_loss", "l1_loss") and given.get("weight") is not None:

@@ -46,6 +46,10 @@ class Share(Tag):
             return slice(0, 1), Share(1, self.offset, self.total, filler=True)
         return slice(start, start + rows), Share(rows, self.offset + start, self.total, self.filler)
 
+    def with_rows(self, rows: int) -> Share:
+        """This share, or if the user has changed the number of rows, a share of that many."""
+        return self if rows == self.rows else Share(rows, self.offset, None, self.filler)
+
     def doubting(self, doubt: str) -> Share:
         return self if self.doubt else dataclasses.replace(self, doubt=doubt)
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy
 import itertools
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,11 +25,11 @@ Item = tuple[Any, Share, int]
 
 @dataclass
 class Start:
-    """Begin an epoch at batch `position`; `resumed` is called once the earlier ones are passed."""
+    """Begin an epoch at batch `position`. The earlier batches are passed inside `passing`."""
 
     position: int = 0
     order: int = 0
-    resumed: Callable[[], None] = lambda: None
+    passing: Callable[[], AbstractContextManager[None]] = nullcontext
 
 
 def _from_first_rank(items: Iterator[Any], batch: GlobalBatch) -> Iterator[Any]:
@@ -85,6 +86,7 @@ class Indexed:
             iter(self._inner)
 
     def epoch(self, start: Start) -> Iterator[Item]:
+        """Opened at once, as torch does: zipped loaders must draw their seeds in its order."""
         # Workers that draw from their own streams must draw for the passed batches too.
         reloads = start.position if self._inner.num_workers and not self._isolated else 0
         self._start = Start() if reloads else start
@@ -93,7 +95,9 @@ class Indexed:
         if reloads:
             passed = [ticket.order for ticket, _, _ in itertools.islice(fetched, reloads)]
             _check_order(passed[-1] if passed else 0, start)
-            start.resumed()
+        return self._items(fetched)
+
+    def _items(self, fetched: Iterator[tuple[Ticket, Any, Any]]) -> Iterator[Item]:
         for ticket, rows, samples in fetched:
             share = Share(len(ticket.indexes), ticket.offset, ticket.total, ticket.filler)
             if self._compares:
@@ -120,10 +124,8 @@ class Indexed:
                 yield indexes
 
         remaining = digested()
-        for _ in itertools.islice(remaining, start.position):
-            pass
+        _pass_earlier(remaining, start)
         _check_order(order, start)
-        start.resumed()
         for position, indexes in enumerate(remaining, start.position):
             yield indexes, streams.mix(self._seed, position), order
 
@@ -166,6 +168,12 @@ class _Tickets:
         return self.open()
 
 
+def _pass_earlier(items: Iterator[Any], start: Start) -> None:
+    with start.passing():
+        for _ in itertools.islice(items, start.position):
+            pass
+
+
 def _check_order(order: int, start: Start) -> None:
     if order != start.order:
         raise IsotrainError(
@@ -192,8 +200,15 @@ class Streamed:
         """A stream's workers start with its first epoch."""
 
     def epoch(self, start: Start) -> Iterator[Item]:
+        mesh = self._batch.mesh
+        mesh.rollcall.meet("iterating over a loader")
+        read = self._read(iter(self._loader if mesh.job.rank == 0 else ()), start)
+        self._batch.randomness.align(mesh.host_world, everything=True)
+        return self._items(_from_first_rank(read, self._batch))
+
+    def _items(self, batches: Iterator[tuple[int, Any]]) -> Iterator[Item]:
         data = self._batch.mesh.data
-        for count, whole in _from_first_rank(self._read(start, self._loader), self._batch):
+        for count, whole in batches:
             selection, share = Share(count, 0, count).part(data.index, data.size)
             try:
                 yield nests.take_rows(whole, count, selection) if data.size > 1 else whole, share, 0
@@ -203,10 +218,7 @@ class Streamed:
                     "every array and list one entry for each row, or use a data set with indexes."
                 ) from None
 
-    def _read(self, start: Start, loader: Iterable[Any]) -> Iterator[tuple[int, Any]]:
-        items = iter(loader)
-        for _ in itertools.islice(items, start.position):
-            pass
-        start.resumed()
+    def _read(self, items: Iterator[Any], start: Start) -> Iterator[tuple[int, Any]]:
+        _pass_earlier(items, start)
         for item in items:
             yield tuple(item) if self._counted else (nests.count_rows(item) or 1, item)

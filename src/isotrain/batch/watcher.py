@@ -43,7 +43,7 @@ Route = Callable[[Function, tuple[Any, ...], dict[str, Any]], Any]
 
 _READS = frozenset("item tolist numpy repr format as_bool as_int as_float backward".split())  # noqa: SIM905
 _SLICES = frozenset({"getitem", "split", "chunk", "tensor_split", "narrow", "unbind", "select"})
-_MOVES = frozenset({"to", "cuda", "cpu", "float", "double", "long", "contiguous"})
+_MOVES = frozenset({"to", "cuda", "cpu", "float", "double", "long", "contiguous", "type_as"})
 _RECURRENT = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
 # What compiled code must leave to eager mode.
 _LOSSES = {func for func in vars(F).values() if callable(func) and reductions.rule_for(func)}
@@ -130,7 +130,7 @@ class Watcher(TorchFunctionMode):
             special[F.multi_head_attention_forward] = self._look_inside
         if func in special:
             return special[func]
-        if name in OWN or name in _READS or name.startswith("_foreach"):
+        if name in OWN or name in _READS or name.startswith(("_foreach", "new_")):
             return None
         if name in draws.RANDOM:
             return self._draw
@@ -241,6 +241,11 @@ class Watcher(TorchFunctionMode):
         return table[: batch.mesh.data.index].sum(0), table.sum(0)
 
     def _autograd(self, func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.batch.mesh.layout.pp > 1:
+            raise IsotrainError(
+                f"torch.autograd.grad at {site()} cannot cross pipeline stages. Use a layout "
+                "without pp."
+            )
         outputs, inputs = (tree_leaves(arg) for arg in args[:2])
         formulas = [f for out in outputs if isinstance(out, Tensor) and (f := formula_of(out))]
         terms = [term for formula in formulas for term in terms_of(formula)]
@@ -269,7 +274,7 @@ never_compile_alone(Watcher.__torch_function__)
 def _follow_move(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if len(args) > 1 and isinstance(args[1], Tensor):
         # `x.to(y)` takes no value from `y`.
-        args = (args[0], args[1].device, args[1].dtype, *args[2:])
+        func, args = Tensor.to, (args[0], args[1].device, args[1].dtype, *args[2:])
     result = follow(func, args, kwargs)
     if ROWS_FIRST in args[0].__dict__:
         result.__dict__[ROWS_FIRST] = True

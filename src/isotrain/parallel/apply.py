@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import types
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -15,7 +16,7 @@ from isotrain.batch.watcher import watch
 from isotrain.errors import InputError, IsotrainError
 from isotrain.parallel import materialize
 from isotrain.parallel.blocks import find_blocks
-from isotrain.parallel.compiling import compile_blocks
+from isotrain.parallel.compiling import can_compile, compile_forward
 from isotrain.parallel.data.optimizer import ParallelOptimizer
 from isotrain.parallel.data.reducer import Reducer
 from isotrain.parallel.data.residency import Unit
@@ -24,6 +25,7 @@ from isotrain.parallel.data.store import Store, from_first_rank
 from isotrain.parallel.expert import ExpertParallel
 from isotrain.parallel.intercept import Forward, intercept
 from isotrain.parallel.model import ParallelModel, Site
+from isotrain.parallel.pipeline.block import StagedBlock
 from isotrain.parallel.pipeline.pipeline import Pipeline
 from isotrain.parallel.pipeline.stages import Stages
 from isotrain.parallel.recompute import recompute
@@ -39,12 +41,12 @@ class Parallelism:
     """All that one Engine has prepared. One plain process has no store, and costs nothing."""
 
     def __init__(self, batch: GlobalBatch, policy: Policy, compiles: bool) -> None:
-        self._compiles = compiles
+        self.compiles = compiles
         self.batch, self.mesh, self.policy = batch, batch.mesh, policy
         layout = self.mesh.layout
         needs_store = self.mesh.job.size > 1 or layout.micro > 1 or layout.offload != "none"
         self.store = Store(self.mesh) if needs_store or policy.needs_store else None
-        self.reducer = self.store and Reducer(self.store, batch.warn, policy)
+        self.reducer = Reducer(self.store, batch.warn, policy) if self.store else None
         self.pipeline = Pipeline(batch, self.store) if self.store and layout.pp > 1 else None
         self.models: list[ParallelModel] = []
         self.optimizers: list[ParallelOptimizer] = []
@@ -83,19 +85,21 @@ class Parallelism:
 
         # Wrap each forward, from the inside out.
         if self.pipeline is not None:
-            self.pipeline.add_model(model, blocks, stages)
+            self.pipeline.add_model(model, stages)
         in_experts = experts.apply() if experts else set()
-        if self._compiles:
-            compile_blocks(model, blocks, self.batch)
+        compiles = self.compiles and can_compile(self.batch)
+        if compiles and not blocks:
+            compile_forward(model, self.batch)
         for name, block in blocks.items():
-            self._wrap_block(name, block, tensor, stages, in_experts)
+            self._wrap_block(name, block, tensor, stages, in_experts, compiles)
         if self.store is not None:
             inside = {module for block in blocks.values() for module in block.modules()}
             outside = [module for module in model.modules() if module not in inside | in_experts]
             outside += [module for module in stages.outside if module in inside]
             site = Site(outside, self.store, show=self.pipeline is None)
             prepared.site = site if site.is_needed else None
-        if self.store or self.batch.watched or prepared.unset or layout.recompute != "none":
+        changes_blocks = compiles or layout.recompute != "none"
+        if self.store or self.batch.watched or prepared.unset or changes_blocks:
             intercept(model, prepared.around)
         if self.policy.is_mixed:
             intercept(model, self.policy.run_model)
@@ -115,6 +119,17 @@ class Parallelism:
                         f"{name!r} also belongs to a model that is already prepared. Put both in "
                         "one module and prepare that, or use a layout without tp, cp and pp."
                     )
+        for name, module in model.named_modules() if self.batch.watched else ():
+            if isinstance(module, nn.SyncBatchNorm) and self.batch.over_ranks:
+                # The global batch's statistics come through F.batch_norm.
+                vars(module)["forward"] = types.MethodType(nn.BatchNorm1d.forward, module)
+            if isinstance(module, nn.Embedding | nn.EmbeddingBag) and (
+                module.max_norm or module.scale_grad_by_freq
+            ):
+                raise IsotrainError(
+                    f"{name!r} has max_norm or scale_grad_by_freq, which depend on the rows at "
+                    "hand and so differ from one process's. Build the embedding without them."
+                )
         if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
             raise InputError(f"Pass the model itself to prepare, not a {type(model).__name__}.")
         if self.mesh.layout.recompute != "none" and not blocks:
@@ -196,8 +211,15 @@ class Parallelism:
         tensor: TensorParallel | None,
         stages: Stages,
         in_experts: set[nn.Module],
+        compiles: bool,
     ) -> None:
         layout, randomness = self.mesh.layout, self.batch.randomness
+        staged = None
+        if self.pipeline is not None and self.store is not None:
+            stage = stages.of_block[name]
+            staged = StagedBlock(name, block, stage, self.pipeline, self.batch, self.store)
+        if compiles:
+            compile_forward(block, self.batch)
         shown = self.store and Site(set(block.modules()) - in_experts, self.store)
         if shown and shown.is_needed:
             intercept(block, shown.shown)
@@ -212,10 +234,8 @@ class Parallelism:
                 return tensor.leave_block(name, forward(*args, **kwargs))
 
             intercept(block, split)
-        if self.pipeline is not None:
-            intercept(
-                block, functools.partial(self.pipeline.run_block, block, stages.of_block[name])
-            )
+        if staged is not None:
+            intercept(block, staged)
         if randomness.exact or self.pipeline is not None:
 
             def seeded(forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -303,7 +323,14 @@ class Parallelism:
 
     def before_step(self, optimizer: ParallelOptimizer) -> bool:
         assert self.store is not None and self.reducer is not None
-        self.mesh.rollcall.meet("optimizer.step")
+        groups = optimizer.optimizer.param_groups
+        settings = [value for group in groups for value in group.values() if type(value) is float]
+        codes = self.mesh.rollcall.meet("optimizer.step", [hash(tuple(settings))])
+        if any(code != codes[0] for code in codes):
+            raise IsotrainError(
+                f"The optimizer's settings differ between ranks; here they are {settings}. Drive a "
+                "scheduler with a global value, from engine.backward or engine.gather."
+            )
         self.reducer.flush()
         self.store.residency.reset()
         return self.policy.allows_step(optimizer.optimizer, optimizer.all_parameters())
@@ -315,7 +342,8 @@ class Parallelism:
 
     def global_closure(self, closure: Callable[[], Any]) -> Any:
         """Run an optimizer's closure, and return the global loss in place of this rank's."""
-        self.closure_losses = losses = []
+        losses: list[Tensor] = []
+        self.closure_losses = losses
         try:
             own = closure()
         finally:

@@ -1,13 +1,45 @@
-"""`compile=True`: compile block by block, so that one graph serves all that are alike."""
+"""`compile=True`: compile block by block, so that one graph serves all blocks that are alike."""
+
+import importlib.util
+import shutil
+from typing import Any
 
 import torch
 from torch import nn
 
+from isotrain import environment
+from isotrain.batch import nests
 from isotrain.batch.context import GlobalBatch
-from isotrain.parallel.intercept import intercept
+from isotrain.batch.recorder import scan
+from isotrain.batch.share import set_tag, tag_of
+from isotrain.parallel.intercept import Forward, intercept
 
 
-def compile_blocks(model: nn.Module, blocks: dict[str, nn.Module], batch: GlobalBatch) -> None:
-    for block in blocks.values() or [model]:
-        compiled = torch.compile(block.forward)
-        intercept(block, lambda _, args, kwargs, run=compiled: run(*args, **kwargs))  # type: ignore[misc]
+def can_compile(batch: GlobalBatch) -> bool:
+    """Whether compiling can work here. If not, say why."""
+    layout, obstacle = batch.mesh.layout, None
+    if layout.tp * layout.cp > 1:
+        obstacle = "The compiler cannot trace tensors that tp or cp have split"
+    elif layout.schedule == "zero-bubble":
+        obstacle = "Compiled blocks cannot put off their weights' gradients for zero-bubble"
+    elif batch.mesh.device.type == "cuda":
+        if importlib.util.find_spec("triton") is None:
+            obstacle = "Triton is not installed"
+    elif shutil.which(environment.variable("CXX") or "g++") is None:
+        obstacle = "There is no C++ compiler (install g++, or set CXX)"
+    if obstacle is not None:
+        batch.warn("compile", f"{obstacle}, so the model runs uncompiled, with the same numbers.")
+    return obstacle is None
+
+
+def compile_forward(module: nn.Module, batch: GlobalBatch) -> None:
+    compiled = torch.compile(module.forward)
+
+    def around(_: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        output = compiled(*args, **kwargs)
+        # Tags do not pass through a compiled graph.
+        for tensor in nests.tensors(output) if batch.watched else ():
+            set_tag(tensor, tag_of(tensor) or scan(args, kwargs)[0])
+        return output
+
+    intercept(module, around)

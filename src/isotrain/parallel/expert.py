@@ -85,7 +85,7 @@ class ExpertParallel:
         return self._exchange(copies, [len(piece)] * self._group.size, counts)
 
     def _exchange(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        arrived: Tensor = _Exchange.apply(rows, self, sent, received)
+        arrived: Tensor = _Exchange.apply(rows, self, sent, received)  # type: ignore[no-untyped-call]
         return arrived
 
     def exchange_now(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
@@ -172,7 +172,8 @@ class ExpertParallel:
         counts = choices.flatten().bincount(minlength=experts).tolist()
         results = self._dispatch(x[order // choices.size(1)], counts, compute)
         by_choice = results[order.argsort()].unflatten(0, choices.shape)
-        return (by_choice * gates.unsqueeze(-1)).sum(1).to(x.dtype)
+        mixed: Tensor = (by_choice * gates.unsqueeze(-1)).sum(1)
+        return mixed.to(x.dtype)
 
 
 class _Exchange(torch.autograd.Function):
@@ -185,4 +186,4 @@ class _Exchange(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        return _Exchange.apply(gradient, *ctx.way_back), None, None, None
+        return _Exchange.apply(gradient, *ctx.way_back), None, None, None  # type: ignore[no-untyped-call]

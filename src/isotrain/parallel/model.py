@@ -19,7 +19,7 @@ from isotrain.parallel.data.store import Store
 from isotrain.parallel.intercept import Forward, swapped
 from isotrain.parallel.materialize import still_unset
 from isotrain.sharding.wrapper import Wrapper
-from isotrain.torch_internals import own_parameters, without_modes
+from isotrain.torch_internals import in_backward, own_parameters, without_modes
 
 if TYPE_CHECKING:
     from isotrain.parallel.apply import Parallelism
@@ -95,6 +95,9 @@ class ParallelModel:
     def around(self, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The whole model's forward pass."""
         run, batch = self._run, self._batch
+        if not in_backward():
+            # This may be another thread, or another Engine may have been made since.
+            run.watch()
         with without_modes():
             self._check_ready()
             outermost = run.entering_model()
@@ -167,7 +170,9 @@ class ParallelModel:
                 "A key-value cache cannot span pipeline stages. Pass use_cache=False, or generate "
                 "from the saved model."
             )
-        unwanted = layout.model_ranks > 1 and torch.is_grad_enabled() and "use_cache" not in kwargs
+        # A cache would hold on to split tensors, and make each compiled block a graph of its own.
+        hinders = layout.model_ranks > 1 or self._run.compiles
+        unwanted = hinders and torch.is_grad_enabled() and "use_cache" not in kwargs
         if self._takes_use_cache and (repeats or unwanted or layout.pp > 1):
             return {**kwargs, "use_cache": False}
         return kwargs

@@ -26,7 +26,7 @@ def recompute(block: nn.Module, mode: str) -> None:
         for name, buffer in table.items()
         if buffer is not None
     ]
-    options = {}
+    options: dict[str, Any] = {}
     if mode == "selective":
         options["context_fn"] = functools.partial(create_selective_checkpoint_contexts, _KEPT)
 

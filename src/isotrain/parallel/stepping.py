@@ -41,10 +41,21 @@ def _scaled(seeds: Seeds, reducer: Reducer) -> Seeds:
     return seeds if scale is None else [(root, (g * scale).to(g.dtype)) for root, g in seeds]
 
 
+def _require_gradient(ledger: Ledger) -> None:
+    # One rank's rows may reach no weight, but not every rank's.
+    if not ledger.has_gradient:
+        raise InputError(
+            "The loss does not require a gradient. Compute it outside torch.no_grad(), from "
+            "weights that are not frozen."
+        )
+
+
 def backward(
     run: Parallelism, loss: Tensor, weight: Tensor | float | None, sync: bool, **options: Any
 ) -> Tensor:
     if run.reducer is None:
+        if not run.batch.loaded:
+            run.between_steps()
         with run.policy.backward():
             loss.backward(**options)
         return loss.detach()
@@ -67,6 +78,7 @@ def backward(
             run.adopt_loose_parameters()
             read = run.batch.read_loss(loss, weight)
             ledger = Ledger([read.tally(holder, run.mesh.device)], run.mesh, run.batch.warn)
+            _require_gradient(ledger)
             seeds, value = _scaled(ledger.seeds(read, holder), reducer), ledger.value([read])
         with reducer.accumulating():
             listed = [inputs] if isinstance(inputs, Tensor) else list(inputs)
@@ -120,8 +132,7 @@ class _MicroBatches:
         rows = nests.count_rows(batch)
         if rows is None:
             raise InputError("forward_backward found no tensor or list in the batch to divide.")
-        if rows != share.rows:
-            share = Share(rows, share.offset, None, share.filler)
+        share = share.with_rows(rows)
         most = max(row for (row,) in self._mesh.rollcall.meet("forward_backward", [rows]))
         count, parts = min(self._mesh.layout.micro, most), []
         for selection, part in (share.part(index, count) for index in range(count)):
@@ -170,7 +181,8 @@ class _MicroBatches:
             ledger = None if simple else self._count_ahead()
 
             losses: dict[tuple[int, int], Loss] = {}
-            tallies, weight_work = [], {}
+            tallies: list[Tally] = []
+            weight_work: dict[tuple[int, int], Callable[[], Seeds]] = {}
             last = actions[-1]
             with self._reducer.accumulating(rescaled=simple):
                 for action in actions:
@@ -192,6 +204,7 @@ class _MicroBatches:
                         weight_work[key] = deferred.take()
                 with without_modes():
                     ledger = ledger or Ledger(tallies, self._mesh, self._batch.warn)
+                    _require_gradient(ledger)
                     self._reducer.publish(self._correction(ledger) if simple else None)
                     value = ledger.value([loss])
         if pipeline is not None:

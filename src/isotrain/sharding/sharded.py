@@ -84,10 +84,18 @@ class Sharded(Wrapper):
             args[0].detach().copy_(args[1])
             return None
         operands = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        if torch.is_grad_enabled() and any(
+            type(x) is Sharded and x.requires_grad for x in operands
+        ):
+            raise IsotrainError(
+                "A copy of a sharded tensor cannot be trained. Make it with copy.deepcopy, which "
+                "gives a whole tensor, or before prepare."
+            )
         written = kwargs.get("out", operands[0] if name.endswith("_") else None)
         spread = next(tensor.spread for tensor in operands if isinstance(tensor, Sharded))
         if (
             (name in _KEEP_SPREAD or is_pointwise(name) or _only_casts(name, args, kwargs))
+            and (name, len(args) + len(kwargs)) != ("where", 1)
             and (written is None or isinstance(written, Sharded))
             and all(_lines_up(tensor, spread) for tensor in operands)
         ):
@@ -127,7 +135,9 @@ def norms(tensors: Sequence[Tensor], order: float) -> Tensor:
 
 def _norm_order(args: tuple[Any, ...], kwargs: dict[str, Any]) -> float | None:
     """The order, if the call asks for a plain norm over all elements."""
-    options = {key: value for key, value in kwargs.items() if value not in (None, False)}
+    options = {
+        key: value for key, value in kwargs.items() if value is not None and value is not False
+    }
     order = args[1] if len(args) == 2 else options.pop("p", options.pop("ord", 2))
     order = 2 if order == "fro" else order
     plain = len(args) in (1, 2) and not options and isinstance(order, int | float) and order > 0

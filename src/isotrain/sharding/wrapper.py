@@ -22,6 +22,8 @@ OWN = frozenset(
     is_floating_point is_complex is_signed is_inference is_conj is_neg len hash dir
     result_type _is_view _has_compatible_shallow_copy_type""".split()  # noqa: SIM905
 )
+# Some overload of each is pointwise, but not the usual one.
+_NOT_POINTWISE = ("equal", "max", "min", "frexp")
 _OPERATORS = {"truediv": "div", "floordiv": "floor_divide", "mod": "remainder"} | {
     **{name: name for name in ("add", "sub", "mul", "div", "pow", "matmul")},
     **{name: f"bitwise_{name}" for name in ("and", "or", "xor")},
@@ -58,7 +60,7 @@ def is_pointwise(name: str) -> bool:
     name = name.removesuffix("_")
     if name in ("floor_divide", "multiply", "divide", "subtract", "square", "clip", "isfinite"):
         return True
-    packet = getattr(torch.ops.aten, name, None) if name not in ("equal", "max", "min") else None
+    packet = getattr(torch.ops.aten, name, None) if name not in _NOT_POINTWISE else None
     overloads = packet.overloads() if hasattr(packet, "overloads") else []  # type: ignore[union-attr]
     return any(torch.Tag.pointwise in getattr(packet, overload).tags for overload in overloads)
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from isotrain.errors import IsotrainError
 from isotrain.parallel.data.slots import Slot
-from isotrain.sharding.sharded import Sharded
+from isotrain.sharding.sharded import Sharded, local_elements
 from isotrain.sharding.wrapper import Function
 from isotrain.torch_internals import tree_leaves, tree_map_only
 
@@ -54,20 +54,15 @@ class ShardedParameter(Sharded):
                     "p.grad after engine.backward instead."
                 )
             return slot.piece.register_hook(*args[1:])
-        needs_gradient = torch.is_grad_enabled() and any(p.requires_grad for p in parameters)
         first = args[0] if args else next(iter(kwargs.values()))
+        if name == "to" and first is parameters[0]:
+            sample = first.local[:0]
+            if func(sample, *map(local_elements, args[1:]), **kwargs) is sample:
+                return first
+        needs_gradient = torch.is_grad_enabled() and any(p.requires_grad for p in parameters)
         edits = name.endswith("_") and isinstance(first, Sharded | list)
-        unchanged = (
-            name == "to"
-            and not lender.in_forward
-            and func(first.local, *args[1:], **kwargs) is first.local
-        )
-        if (needs_gradient or lender.in_forward) and not (
-            edits or unchanged or name in _ABOUT_STORAGE
-        ):
+        if (needs_gradient or lender.in_forward) and not (edits or name in _ABOUT_STORAGE):
             lent = tree_map_only(ShardedParameter, lambda p: p.lender.lend(p.slot), (args, kwargs))
             return func(*lent[0], **lent[1])
-        if unchanged:
-            return first
         lender.before_edit()
         return Sharded.handle(name, func, args, kwargs)

@@ -39,7 +39,9 @@ class Peers:
         replicas = tuple(axis for axis in axes if axis not in shards)
         return cls(
             mesh.along("weights", *mesh.model_axes, *["ep"] * experts),
-            *(mesh.along("dp", *some, purpose="gradients") for some in (axes, shards, replicas)),
+            mesh.along("dp", *axes, purpose="gradients"),
+            mesh.along("dp", *shards, purpose="gradients"),
+            mesh.along("dp", *replicas, purpose="gradients"),
             mesh.along("dp", *shards, purpose="weights"),
             mesh.along("dp"),
         )
@@ -138,7 +140,9 @@ class Bucket:
 
     def view(self, slot: Slot) -> Tensor:
         """A slot's piece. It has a version counter of its own, which gathering leaves alone."""
-        return self.whole[slot.within_bucket].view(slot.piece_shape).data
+        piece = self.whole[slot.within_bucket].view(slot.piece_shape)
+        # torch.cond refuses weights that share a storage, which only `free` needs them to.
+        return piece.data if self.transient or not slot.size else torch.from_dlpack(piece)
 
     def store(self, slot: Slot, value: Tensor) -> None:
         """Keep this rank's part of a parameter's whole value."""

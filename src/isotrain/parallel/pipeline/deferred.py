@@ -55,7 +55,7 @@ class DeferredWeightGradients(TorchFunctionMode):
         if torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
             dtype = torch.get_autocast_dtype(x.device.type)
             x, matrix = x.to(dtype), matrix.to(dtype)
-        product: Tensor = _Product.apply(x, matrix, postpone)
+        product: Tensor = _Product.apply(x, matrix, postpone)  # type: ignore[no-untyped-call]
         return product
 
 

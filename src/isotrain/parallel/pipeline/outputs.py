@@ -95,7 +95,7 @@ def merge(outputs: Sequence[Any], parts: Sequence[Share], whole: Share) -> Any:
     columns = iter(zip(*(nests.tensors(output) for output in outputs), strict=True))
 
     def joined(_: Tensor) -> Tensor:
-        column = next(columns)
+        column: tuple[Tensor, ...] = next(columns)
         formulas = [formula for tensor in column if (formula := formula_of(tensor))]
         if formulas:
             return _merge_formulas(formulas, whole)
@@ -134,7 +134,7 @@ def _merge_formulas(formulas: Sequence[Formula], whole: Share) -> Tensor:
             term.total = sum((t.total for t in terms[1:]), first.total)
             term.number, term.counts_rows = sum(t.number for t in terms), counts_up
         if first.kind != "divisor" and first.count is not None:
-            term.count = sum(t.count for t in terms)  # type: ignore[misc]
+            term.count = sum(t.count for t in terms)
         merged[first] = term
     formula = replace_terms(formulas[0], merged.__getitem__)
     return attach(

@@ -96,9 +96,15 @@ class Staged(Wrapper):
         raise IsotrainError(f"A pipeline cannot find its values among the arguments of {name}.")
 
 
+def value_of(tensor: Tensor) -> Tensor:
+    value = tensor.value if isinstance(tensor, Staged) else tensor
+    assert value is not None, "only the running stage asks"
+    return value
+
+
 def link(make: Callable[[], Tensor], inputs: Sequence[Tensor]) -> Any:
     anchor = torch.empty(0, requires_grad=True, device="cpu")
-    return _Link.apply(make, anchor, *(tensor for tensor in inputs if tensor.requires_grad))
+    return _Link.apply(make, anchor, *(tensor for tensor in inputs if tensor.requires_grad))  # type: ignore[no-untyped-call]
 
 
 class _Link(torch.autograd.Function):
@@ -112,7 +118,7 @@ class _Link(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, _: Any) -> tuple[None, ...]:
-        return (None,) * (1 + ctx.inputs)
+        return (None,) * (1 + int(ctx.inputs))
 
 
 def _plain(value: Tensor | None) -> Tensor | None:
@@ -138,12 +144,12 @@ class Wires:
         if value is not None and not source.requires_grad:
             value = value.detach()
         moved: Staged
-        moved, received = _Hop.apply(source, value, self, stage, arrives_here)
+        moved, received = _Hop.apply(source, value, self, stage, arrives_here)  # type: ignore[no-untyped-call]
         moved.value, moved.is_weight = received if arrives_here else None, source.is_weight
         return moved
 
     def broadcast(self, source: Staged) -> Tensor:
-        whole: Tensor = _Broadcast.apply(source, _plain(source.value), self)
+        whole: Tensor = _Broadcast.apply(source, _plain(source.value), self)  # type: ignore[no-untyped-call]
         return whole
 
     def send(self, tensor: Tensor, stage: int, gradient: bool) -> None:

@@ -1,0 +1,118 @@
+"""A block, which runs on its own stage and is only rehearsed on the others."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from isotrain.batch import nests
+from isotrain.batch.context import GlobalBatch
+from isotrain.batch.formula import formula_of
+from isotrain.batch.share import tag_of
+from isotrain.errors import IsotrainError
+from isotrain.parallel.data.store import Store
+from isotrain.parallel.intercept import Forward, swapped
+from isotrain.parallel.pipeline import outputs
+from isotrain.parallel.pipeline.pipeline import Pipeline
+from isotrain.parallel.pipeline.rehearsal import Blank, signature
+from isotrain.parallel.pipeline.staged import Form, Staged, value_of
+from isotrain.torch_internals import (
+    function_modes,
+    own_buffers,
+    own_parameters,
+    set_function_modes,
+    without_modes,
+)
+
+Modes = list[TorchFunctionMode]
+
+
+class StagedBlock:
+    """Made before anything else wraps the block's forward, and called around all that does."""
+
+    def __init__(
+        self,
+        name: str,
+        block: nn.Module,
+        stage: int,
+        pipeline: Pipeline,
+        batch: GlobalBatch,
+        store: Store,
+    ) -> None:
+        self._name, self._block, self._stage = name, block, stage
+        self._pipeline, self._batch, self._store = pipeline, batch, store
+        self._own_forward, self._kind = block.forward, _kind(block)
+
+    def __call__(self, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        pipeline, stage, modes = self._pipeline, self._stage, function_modes()
+        if pipeline.block is not None:
+            return forward(*args, **kwargs)
+        with without_modes():
+            given = nests.tensors((args, kwargs))
+            pipeline.check(given)
+            outline = self._rehearsed(modes, (args, kwargs))
+            inputs = [pipeline.bring(x, stage, f"the block {self._name!r}") for x in given]
+            values: Sequence[Tensor | None] = [None] * len(outline.forms)
+            if stage in pipeline.running_stages:
+                output = self._call(forward, modes, (args, kwargs), [*map(value_of, inputs)])
+                values = self._checked(outputs.flatten(output), outline.forms)
+            pipeline.reached = stage
+            pairs = zip(outline.forms, values, strict=True)
+            staged = [Staged.following(inputs, pipeline, stage, *pair) for pair in pairs]
+            return outline.fill(staged, given, self._batch.share)
+
+    def _call(self, forward: Forward, modes: Modes, arguments: Any, values: list[Tensor]) -> Any:
+        pairs = enumerate(zip(nests.tensors(arguments), values, strict=True))
+        tagged = (outputs.carry_tag(given, value, number) for number, (given, value) in pairs)
+        args, kwargs = nests.map_tensors(lambda _: next(tagged), arguments)
+        with self._pipeline.making_nodes_of(self._name):
+            set_function_modes(modes)
+            try:
+                return forward(*args, **kwargs)
+            finally:
+                set_function_modes([])
+
+    def _rehearsed(self, modes: Modes, arguments: Any) -> outputs.Outline:
+        block, given = self._block, nests.tensors(arguments)
+
+        def rehearse(blank: Blank) -> outputs.Outline:
+            tables = [t for m in block.modules() for t in (own_parameters(m), own_buffers(m))]
+            places = [(t, name) for t in tables for name, x in t.items() if x is not None]
+            with swapped(places, [blank(self._working_form(t[name])) for t, name in places]):
+                values = [blank(Form.of(x)) for x in given]
+                return outputs.Outline.of(self._call(self._own_forward, modes, arguments, values))
+
+        share = self._batch.share
+        state = (block.training, self._batch.in_parts, None if share is None else share.rows)
+        trainable = tuple(p.requires_grad for p in block.parameters())
+        tags = tuple((type(tag_of(x)).__name__, formula_of(x) is None) for x in given)
+        key = (self._kind, state, trainable, tags, signature(arguments))
+        return self._pipeline.rehearsals.recall(key, rehearse)
+
+    def _working_form(self, tensor: Tensor) -> Form:
+        slot = self._store.slot_of(tensor)
+        return Form.of(tensor)._replace(dtype=slot.compute_dtype if slot else tensor.dtype)
+
+    def _checked(self, values: list[Tensor], forms: list[Form]) -> list[Tensor]:
+        if [Form.of(value)[:2] for value in values] != [form[:2] for form in forms]:
+            raise IsotrainError(
+                f"What the block {self._name!r} returns depends on its data, so other stages "
+                f"cannot know it: it gave {[tuple(v.shape) for v in values]}, and on zeros "
+                f"{[form.shape for form in forms]}. Use a layout without pp."
+            )
+        return values
+
+
+def _kind(block: nn.Module) -> Hashable:
+    """Equal for blocks that differ only in their weights and their place in the list."""
+    settings = [
+        (type(module), name, repr(value))
+        for module in block.modules()
+        for name, value in vars(module).items()
+        if isinstance(value, int | float | str | tuple | None)
+        and not name.endswith(("idx", "index"))
+    ]
+    return hash((*settings, *(tuple(p.shape) for p in block.parameters())))

@@ -1,0 +1,123 @@
+"""An operation outside the blocks, which runs on the latest stage among its arguments."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from isotrain.errors import IsotrainError
+from isotrain.parallel.pipeline.rehearsal import Blank, signature
+from isotrain.parallel.pipeline.staged import Form, Staged, value_of
+from isotrain.runtime.lines import user_line
+from isotrain.sharding.wrapper import Function
+from isotrain.torch_internals import swap_contents, tree_leaves, tree_map_only
+
+if TYPE_CHECKING:
+    from isotrain.parallel.pipeline.pipeline import Pipeline
+
+# The shape of the result, or the result itself, depends on the values.
+_NEEDS_VALUES = frozenset(
+    """item tolist numpy array as_bool as_int as_float index format equal allclose nonzero argwhere
+    masked_select unique unique_consecutive bincount""".split()  # noqa: SIM905
+)
+
+
+@dataclass
+class _Elsewhere:
+    """A result that another stage computes."""
+
+    form: Form
+
+
+class Operation:
+    def __init__(
+        self, pipeline: Pipeline, name: str, func: Function, args: Any, kwargs: dict[str, Any]
+    ) -> None:
+        self._pipeline, self._name, self._func = pipeline, name, func
+        self._arguments = args, kwargs
+        self._given = [x for x in tree_leaves(self._arguments) if isinstance(x, Tensor)]
+        self._staged = [x for x in self._given if isinstance(x, Staged)]
+        self._in_place = name.endswith("_") or kwargs.get("inplace", False)
+
+    def run(self) -> Any:
+        pipeline, given, staged = self._pipeline, self._given, self._staged
+        if pipeline.block is not None:
+            raise IsotrainError(
+                f"The block {pipeline.block!r} uses a tensor that it was not passed, at "
+                f"{user_line()}. A pipeline carries only a block's arguments: pass it as one."
+            )
+        pipeline.check(given)
+        stage = max(x.stage for x in [x for x in staged if not x.is_weight] or staged)
+        if self._in_place and not isinstance(given[0], Staged):
+            return self._onto_plain(stage)
+        if self._needs_values():
+            return self._on_all_ranks()
+
+        inputs = {id(x): pipeline.bring(x, stage, self._name) for x in given}
+        if stage in pipeline.running_stages:
+            args, kwargs = tree_map_only(Tensor, lambda x: value_of(inputs[id(x)]), self._arguments)
+            result = self._func(*args, **kwargs)
+            result = value_of(inputs[id(given[0])]) if self._in_place else result
+        else:
+            result = self._rehearsed()
+        if not any(isinstance(x, Tensor | _Elsewhere) for x in tree_leaves(result)):
+            return self._on_all_ranks()
+
+        def staged_result(x: Tensor | _Elsewhere) -> Tensor:
+            form, value = (x.form, None) if isinstance(x, _Elsewhere) else (Form.of(x), x)
+            new = Staged.following(list(inputs.values()), pipeline, stage, form, value)
+            new.is_weight = all(x.is_weight for x in staged)
+            # In the plain loop, a scalar is there for one rank alone to print.
+            return new if pipeline.in_step or form.shape or self._in_place else new.whole()
+
+        result = tree_map_only((Tensor, _Elsewhere), staged_result, result)
+        if not self._in_place:
+            return result
+        swap_contents(given[0], result)
+        return given[0]
+
+    def _needs_values(self) -> bool:
+        if self._name == "getitem":
+            return any(x.dtype == torch.bool for x in self._staged if x is not self._given[0])
+        leaves_the_graph = self._name in ("detach", "data", "cpu") and not self._pipeline.in_step
+        return self._name in _NEEDS_VALUES or leaves_the_graph
+
+    def _onto_plain(self, stage: int) -> Any:
+        pipeline, (args, kwargs) = self._pipeline, self._arguments
+        if not (pipeline.scheduled and self._name in ("add_", "sub_") and args[0].ndim == 0):
+            return self._on_all_ranks()
+        # `total += x` takes whatever comes back, so the total can move to x's stage.
+        value = args[0].clone() if stage in pipeline.running_stages else None
+        total = Staged.following([args[0]], pipeline, stage, Form.of(args[0]), value)
+        return pipeline.operate(self._name, self._func, (total, *args[1:]), kwargs)
+
+    def _on_all_ranks(self) -> Any:
+        def everywhere(tensor: Staged) -> Tensor:
+            return self._pipeline.everywhere(tensor, self._name)
+
+        args, kwargs = tree_map_only(Staged, everywhere, self._arguments)
+        return self._func(*args, **kwargs)
+
+    def _rehearsed(self) -> Any:
+        name, given = self._name, self._given
+        if self._in_place:
+            tracked = any(x.requires_grad for x in given) and given[0].is_floating_point()
+            form = Form.of(given[0])._replace(requires_grad=tracked and name != "detach_")
+            return _Elsewhere(form)
+        # A plain mask, or plain repeat counts, decide the result's shape by their values.
+        masked = any(x.dtype == torch.bool for x in given if not isinstance(x, Staged))
+        by_value = (name == "getitem" and masked) or (name == "repeat_interleave" and given[1:])
+
+        def rehearse(blank: Blank) -> Any:
+            kinds = Staged if by_value else Tensor
+            args, kwargs = tree_map_only(kinds, lambda x: blank(Form.of(x)), self._arguments)
+            return tree_map_only(
+                Tensor, lambda x: _Elsewhere(Form.of(x)), self._func(*args, **kwargs)
+            )
+
+        code = getattr(self._func, "__code__", self._func)
+        key = object() if by_value else (code, *self._arguments[1], signature(self._arguments))
+        return self._pipeline.rehearsals.recall(key, rehearse, fake=not by_value)
