@@ -123,7 +123,7 @@ def cross_entropy(
 
 
 class _SplitLoss(torch.autograd.Function):
-    """Each token's loss, from two numbers a token that the ranks exchange."""
+    """Each token's loss, from three numbers a token that the ranks exchange."""
 
     @staticmethod
     def forward(
@@ -140,13 +140,16 @@ class _SplitLoss(torch.autograd.Function):
         wanted = logits.gather(1, positions.clamp(min=0)[:, None])[:, 0].where(positions >= 0, 0)
         if row_sums is not None:
             wanted = wanted * (1 - spread) + row_sums * (spread / words)
-        ours = torch.stack([peaks + powers.sum(1).log(), wanted])
+        ours = torch.stack([peaks, powers.sum(1), wanted])
         everyone = ours.new_empty(group.size, *ours.shape)
         if ours.numel():
             group.all_gather(everyone, ours)
-        normalizers = everyone[:, 0].logsumexp(0)
-        ctx.save_for_backward(powers, (peaks - normalizers).exp(), positions)
-        return normalizers - everyone[:, 1].sum(0)
+        all_peaks, totals, wanted = everyone.unbind(1)
+        # Peaks and totals stay apart: large logits would round a total's logarithm away.
+        top = all_peaks.amax(0)
+        total = (totals * (all_peaks - top).exp()).sum(0)
+        ctx.save_for_backward(powers, (peaks - top).exp() / total, positions)
+        return top - wanted.sum(0) + total.log()
 
     @staticmethod
     @first_order
