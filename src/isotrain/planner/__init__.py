@@ -1,0 +1,11 @@
+"""Predict the time and memory of layouts, and search for the best.
+
+A `Workload` is rehearsed on hollow tensors (`tracing`). A `Step` lays that trace out over the ranks
+of a layout, for `memory`, `traffic` and `timing` to read. `search` picks the layouts to predict
+from a `sketch` of the whole `space`.
+"""
+
+from isotrain.planner.auto import Choice, choose_layout, predict
+from isotrain.planner.cost import Prediction
+
+__all__ = ["Choice", "Prediction", "choose_layout", "predict"]

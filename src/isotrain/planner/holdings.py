@@ -1,0 +1,95 @@
+"""The buckets of weights that each pipeline rank holds, grouped as the store groups them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+
+from isotrain.layout import Layout
+from isotrain.parallel.data.slots import _ALIGNMENT, group_for_buckets
+from isotrain.parallel.plan import Entry
+from isotrain.parallel.tensor.table import Table
+from isotrain.planner.workload import Weight, Workload
+from isotrain.runtime.mesh import DATA_AXES
+from isotrain.sharding.regions import region_shape
+
+
+@dataclass(frozen=True, eq=False)
+class Bucket:
+    """Each weight's name and this rank's elements of it. The first weight speaks for all."""
+
+    pieces: dict[str, int]
+    first: Weight
+    stages: tuple[int, ...]
+    elements: int
+
+
+class Division(NamedTuple):
+    """How the data ranks share a bucket, as axes of the mesh and as counts."""
+
+    everyone: tuple[str, ...]
+    shards: tuple[str, ...]
+    replicas: tuple[str, ...]
+    ranks: int
+    zero: int
+
+    @staticmethod
+    def of(layout: Layout, zero: int, experts: bool) -> Division:
+        everyone = DATA_AXES[:-1] if experts else DATA_AXES
+        shards = everyone[1:] if zero else ()
+        count = (layout.dp or 1) // layout.replicas // (layout.ep if experts else 1) if zero else 1
+        replicas = tuple(axis for axis in everyone if axis not in shards)
+        return Division(everyone, shards, replicas, count, zero if count > 1 else 0)
+
+    def shard(self, bucket: Bucket) -> int:
+        return -(-bucket.elements // self.ranks)
+
+    def whole(self, bucket: Bucket) -> int:
+        return self.shard(bucket) * self.ranks
+
+
+def buckets_of(workload: Workload, layout: Layout) -> list[list[Bucket]]:
+    """For each pipeline rank, those of its first tensor rank, which has the largest pieces."""
+    users, table = workload.stages(layout)[1], Table.of(layout)
+    units: dict[str, list[Any]] = {}
+    for weight in (*workload.weights.values(), *workload.others):
+        size = weight.size
+        if spread := weight.of_experts and layout.ep > 1:
+            size = size // weight.shape[0] * -(-weight.shape[0] // layout.ep)
+        elif layout.tp > 1 and weight.name in workload.weights:
+            size = _piece(table, workload.plan.entries[weight.name])
+        slot = SimpleNamespace(
+            weight=weight,
+            size=size,
+            dtype=weight.dtype,
+            compute_dtype=weight.compute_dtype,
+            parameter=SimpleNamespace(requires_grad=weight.trainable),
+            peers=spread,
+            stages=users.get(weight.name, (0,)),
+        )
+        units.setdefault(weight.block or weight.name.rpartition("/")[0], []).append(slot)
+
+    device = torch.device("cuda" if workload.on_gpu else "cpu")
+    buckets = [_bucket(g) for slots in units.values() for g in group_for_buckets(slots, device)]
+    return [
+        [bucket for bucket in buckets if any(s % layout.pp == rank for s in bucket.stages)]
+        for rank in range(layout.pp)
+    ]
+
+
+def _bucket(slots: Sequence[Any]) -> Bucket:
+    end = 0
+    for slot in slots:
+        end = -(-end // _ALIGNMENT) * _ALIGNMENT + slot.size
+    return Bucket({s.weight.name: s.size for s in slots}, slots[0].weight, slots[0].stages, end)
+
+
+@functools.lru_cache(maxsize=4096)
+def _piece(table: Table, entry: Entry) -> int:
+    region = table.parameter(entry).region((0,) * len(table.sizes))
+    return torch.Size(region_shape(region)).numel()

@@ -1,0 +1,296 @@
+"""What is to be trained: a weightless twin of the model, a batch, an optimizer and a precision."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import functools
+import math
+import warnings
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn, optim
+
+from isotrain.config import Precision
+from isotrain.errors import IsotrainError, WarnOnce
+from isotrain.layout import Layout
+from isotrain.nn import MoE
+from isotrain.parallel.blocks import find_blocks
+from isotrain.parallel.data.optimizer import _ELEMENTWISE
+from isotrain.parallel.expert import find_experts
+from isotrain.parallel.intercept import intercept
+from isotrain.parallel.pipeline.schedules import stages_a_rank
+from isotrain.parallel.pipeline.stages import Stages
+from isotrain.parallel.plan import Plan, infer_plan
+from isotrain.planner.hollow import Hollow
+from isotrain.planner.recorder import PaperMesh, Recorder
+from isotrain.planner.sample import Sample, undisturbed, ways_to_a_loss
+from isotrain.planner.tracing import Rehearsal, Trace, traced_part
+from isotrain.precision.policy import Policy
+from isotrain.sharding.wrapper import Wrapper
+from isotrain.torch_internals import own_buffers, own_modules, own_parameters
+
+_LARGEST_REAL_BUFFER = 1 << 20
+
+
+class Untraceable(IsotrainError):
+    """The model does not run on hollow tensors, or not in this layout."""
+
+
+@dataclass(frozen=True)
+class Stepper:
+    """An optimizer, as far as cost goes. The default is AdamW."""
+
+    name: str = "AdamW"
+    # Numbers of state for each weight.
+    states: float = 2.0
+    fuses: bool = True
+    shards: bool = True
+    offloads: bool = True
+
+    @staticmethod
+    def of_all(optimizers: Sequence[optim.Optimizer]) -> Stepper:
+        """The most demanding of each trait. Until one is prepared, the optimizer may be any."""
+        if not (steppers := [Stepper.of(optimizer) for optimizer in optimizers]):
+            return Stepper(offloads=False)
+        return Stepper(
+            " and ".join(dict.fromkeys(stepper.name for stepper in steppers)),
+            max(stepper.states for stepper in steppers),
+            *(
+                all(getattr(s, trait) for s in steppers)
+                for trait in ("fuses", "shards", "offloads")
+            ),
+        )
+
+    @staticmethod
+    def of(optimizer: optim.Optimizer) -> Stepper:
+        kind, group = type(optimizer), optimizer.param_groups[0]
+        fuses = isinstance(optimizer, optim.Adam) and group.get("fused") is not False
+        elementwise = any(kind.step is known.step for known in _ELEMENTWISE)
+        shards = elementwise or getattr(kind, "shards_exactly", False)
+        return Stepper(kind.__name__, _states(optimizer), fuses, shards, elementwise)
+
+
+STEPPERS = {
+    "adamw": Stepper(),
+    "adam": Stepper("Adam"),
+    "sgd": Stepper("SGD", 0, fuses=False),
+    "momentum": Stepper("SGD with momentum", 1, fuses=False),
+}
+
+
+def _states(optimizer: optim.Optimizer) -> float:
+    """Step a copy of the optimizer over one small matrix, and count what it keeps."""
+    if isinstance(optimizer, optim.LBFGS):
+        return 2 * float(optimizer.param_groups[0]["history_size"]) + 2
+    weight = nn.Parameter(torch.ones(128, 128, device="cpu"))
+    weight.grad = torch.ones_like(weight)
+    twin = object.__new__(type(optimizer))
+    try:
+        with undisturbed():
+            vars(twin).update({k: v for k, v in vars(optimizer).items() if k != "step"})
+            optim.Optimizer.__init__(twin, [weight], optimizer.defaults)
+            plain = {"params": [weight], "fused": None, "capturable": False}
+            twin.param_groups = [optimizer.param_groups[0] | plain]
+            twin.state = defaultdict(dict)
+            twin.step()
+    except Exception:  # Someone else's optimizer may fail in any way. Most keep what Adam does.
+        return Stepper.states
+    kept = [value for value in twin.state[weight].values() if isinstance(value, Tensor)]
+    return sum(value.nbytes for value in kept if value.ndim) / weight.nbytes
+
+
+@dataclass(frozen=True)
+class Weight:
+    name: str
+    # The first block that holds it, or "".
+    block: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    compute_dtype: torch.dtype
+    trainable: bool
+    of_experts: bool
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+class Workload:
+    """Remembers its traces, so that layouts which share one cost nothing more.
+
+    `others` are models that train beside this one. Their weights count, but not their passes.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        sample: Sample,
+        stepper: Stepper | None = None,
+        precision: Precision | None = None,
+        *,
+        on_gpu: bool = False,
+        plan: Mapping[str, str] | None = None,
+        others: Sequence[nn.Module] = (),
+    ) -> None:
+        self.name, self.sample, self.on_gpu = type(model).__name__, sample, on_gpu
+        self.stepper, self.precision = stepper or Stepper(), precision or Precision()
+        self.model: nn.Module = _twin(model, {})
+        self.blocks, self.experts = find_blocks(self.model), find_experts(self.model)
+        self.kinds = {name: _kind(block) for name, block in self.blocks.items()}
+        self.buffer_bytes = sum(b.numel() * b.itemsize for b in self.model.buffers())
+        self.known_shapes: dict[Hashable, Any] = {}
+        self._original, self._overrides = model, plan
+        self._traces: dict[tuple[Layout, int], Trace | Untraceable] = {}
+        self._stages: dict[tuple[int, int], tuple[dict[str, int], dict[str, tuple[int, ...]]]] = {}
+        self._needed: frozenset[str] | None = None
+        self._list_weights(self._apply_precision())
+
+        own = {id(parameter) for parameter in model.parameters()}
+        self.others = [
+            Weight(f"{number}/{name}", "", tuple(p.shape), p.dtype, p.dtype, p.requires_grad, False)
+            for number, other in enumerate(others)
+            for name, p in other.named_parameters()
+            if id(p) not in own
+        ]
+        self.is_alone = not others
+        mixtures = [module for module in self.model.modules() if isinstance(module, MoE)]
+        # A balance loss needs the whole batch's counts, which a first round of passes finds.
+        self.counts_ahead = bool(mixtures)
+        self.takes_micro_batches = all(
+            layer.capacity_factor is None for layer in mixtures
+        ) and not any(
+            module.training and "BatchNorm" in type(module).__name__ for module in model.modules()
+        )
+
+        failures = []
+        for loss in ways_to_a_loss(self.model, sample.batch):
+            self.loss = loss
+            try:
+                self._traces.clear()
+                self.base = self.trace(Layout(), min(sample.rows, 2))
+            except Untraceable as failure:
+                failures.append(failure)
+            else:
+                self._needed = self.base.ran
+                return
+        raise failures[0]
+
+    @property
+    def parameters(self) -> int:
+        return sum(weight.size for weight in self.weights.values())
+
+    @functools.cached_property
+    def plan(self) -> Plan:
+        with undisturbed():
+            return infer_plan(self._original, self._overrides)
+
+    @functools.cached_property
+    def most_tensor_ranks(self) -> int:
+        """The most ranks along one axis that each get a part of every weight that is split."""
+        split = ((e, e.dim) for e in self.plan.entries.values() if e.dim is not None)
+        return min((e.units[-1].count if e.units else e.shape[dim] for e, dim in split), default=1)
+
+    def weight_of(self, parameter: Tensor) -> Weight:
+        return self._by_parameter[id(parameter)]
+
+    def is_traced(self, layout: Layout, rows: int) -> bool:
+        return (traced_part(layout), rows) in self._traces
+
+    def trace(self, layout: Layout, rows: int) -> Trace:
+        """One rank's pass over a micro-batch of `rows`, as if it held every stage."""
+        key = traced_part(layout), rows
+        if key not in self._traces:
+            try:
+                self._traces[key] = Rehearsal(self, key[0], self._needed).run(rows)
+            except Exception as error:  # A model may fail in any way.
+                reason = str(error).strip().partition("\n")[0]
+                failure = Untraceable(f"{self.name} fails with {type(error).__name__}: {reason}")
+                failure.__cause__, self._traces[key] = error, failure
+        if isinstance(trace := self._traces[key], Untraceable):
+            raise trace
+        return trace
+
+    def stages(self, layout: Layout) -> tuple[dict[str, int], dict[str, tuple[int, ...]]]:
+        """The stage of each block, and the stages of each weight, by name."""
+        key = layout.pp, stages_a_rank(layout)
+        if key not in self._stages:
+            stages = Stages(self.model, self.blocks, layout)
+            users = {name: stages.of_parameter(p) for name, p in self.model.named_parameters()}
+            self._stages[key] = stages.of_block, users
+        return self._stages[key]
+
+    def _apply_precision(self) -> dict[int, torch.dtype]:
+        """fp8 keeps bf16 tensors between its products, so it is traced as bf16."""
+        precision = self.precision
+        if precision.dtype == "fp8":
+            precision = dataclasses.replace(precision, dtype="bf16")
+        # zero=3 turns off autocast's cache, which holds nothing that autograd does not.
+        mesh = PaperMesh(Layout(dp=1, zero=3), Recorder())
+        with warnings.catch_warnings(action="ignore"):
+            policy = Policy(precision, mesh, WarnOnce())
+            halved = policy.adapt(self.model)
+        if policy.is_mixed:
+            intercept(self.model, policy.run_model)
+        return halved
+
+    def _list_weights(self, halved: dict[int, torch.dtype]) -> None:
+        owners = {id(p): n for n, b in reversed(self.blocks.items()) for p in b.parameters()}
+        stacks = {id(p) for m in self.experts.values() for p in m.parameters(recurse=False)}
+        self._by_parameter = {}
+        for name, p in self.model.named_parameters():
+            self._by_parameter[id(p)] = Weight(
+                name,
+                owners.get(id(p), ""),
+                tuple(p.shape),
+                p.dtype,
+                halved.get(id(p), p.dtype),
+                p.requires_grad,
+                id(p) in stacks,
+            )
+        self.weights = {weight.name: weight for weight in self._by_parameter.values()}
+        every_name = self.model.named_parameters(remove_duplicate=False)
+        self.first_names = {name: self.weight_of(p).name for name, p in every_name}
+
+
+def _kind(block: nn.Module) -> Hashable:
+    named = block.named_parameters()
+    return hash((type(block), *((name, p.shape, p.dtype, p.requires_grad) for name, p in named)))
+
+
+def _twin(module: nn.Module, made: dict[int, Any]) -> Any:
+    """A copy in training mode, without hooks or weights. The module may be a prepared one."""
+
+    def weightless(p: Tensor) -> Tensor:
+        return nn.Parameter(torch.empty(p.shape, dtype=p.dtype, device="meta"), p.requires_grad)
+
+    def on_host(buffer: Tensor) -> Tensor:
+        if buffer.numel() > _LARGEST_REAL_BUFFER:
+            return Hollow.of(tuple(buffer.shape), buffer.dtype)
+        if buffer.is_meta or isinstance(buffer, Wrapper):
+            return torch.zeros(buffer.shape, dtype=buffer.dtype, device="cpu")
+        return buffer.detach().to("cpu", copy=True)
+
+    if id(module) in made:
+        return made[id(module)]
+    twin = made[id(module)] = object.__new__(type(module))
+    vars(twin).update(
+        {
+            key: copy.copy(value) if isinstance(value, list | dict | set) else value
+            for key, value in vars(module).items()
+            if key not in ("forward", "_compiled_call_impl")
+        }
+        | vars(nn.Module())
+    )
+    for table, replace in ((own_parameters, weightless), (own_buffers, on_host)):
+        for name, tensor in table(module).items():
+            if tensor is not None and id(tensor) not in made:
+                made[id(tensor)] = replace(tensor)
+            table(twin)[name] = None if tensor is None else made[id(tensor)]
+    for name, child in own_modules(module).items():
+        own_modules(twin)[name] = None if child is None else _twin(child, made)
+    return twin
