@@ -106,8 +106,8 @@ class _Walk:
         for place, (_, segment, _) in enumerate(stage.calls):
             here = _Level(alive + segment.forward.peak, 0, self._gathered(blocks, place, 1))
             peak, alive = max(peak, here, key=sum), alive + segment.forward.change
-        # The copy that is sent lives until the step ends.
-        return _Pass(peak, _Level(alive, 0, sum(whole for whole, _ in stage.handed)))
+        sending = _Level(alive, 0, sum(whole for whole, _ in stage.handed))
+        return _Pass(max(peak, sending, key=sum), _Level(alive))
 
     def backward(self, stage: Stage, is_first: bool) -> _Pass:
         step, blocks = self._step, [block for block, _, _ in stage.calls]
@@ -147,8 +147,7 @@ class _Walk:
                     if in_flight:
                         note(alive, in_flight, place)
                         flying.append(in_flight)
-        sent = sum(whole for whole, _ in stage.received)
-        return _Pass(peak, _Level(-self.forward(stage).change.activations, lasting, sent))
+        return _Pass(peak, _Level(-self.forward(stage).change.activations, lasting))
 
     def _reduced(self, bucket: Bucket, is_first: bool) -> tuple[int, int]:
         """The bytes of a bucket's gradient that stay, and those held only while it is summed."""

@@ -110,7 +110,7 @@ def sketch(model: CostModel, space: Space) -> Sketch:
     in_flight = np.where(schedule == 3, micro, np.minimum(micro, pp * (1 + (turns - 1) / 2)))
     activations = kept / pp * in_flight + passing / 2
     handed = sum(whole for segment in blocks[:1] for whole, _ in segment.handed) / base_rows * rows
-    activations += handed * micro * turns * (pp > 1)
+    activations += handed * in_flight * (pp > 1)
 
     # In a single pass, the gradients take the place of the activations.
     activations = np.maximum(activations, gradients * (micro == 1))
