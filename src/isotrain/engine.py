@@ -81,6 +81,9 @@ class Engine:
             self._job = join(_first(timeout, self.config.timeout), cpu or self.config.cpu)
             # Until `prepare` has seen the model, `auto` runs as plain data parallelism.
             self._lay_out(Layout() if asked.auto else asked)
+            if global_batch:
+                # An unseeded script must still split its data alike on every rank.
+                self._batch.randomness.align(self.mesh.host_world, everything=True)
         self._trackers = Trackers(
             _first(log_with, self.config.log_with),
             _first(log_dir, self.config.log_dir),

@@ -217,3 +217,19 @@ def traced_backward_without_autocast() -> Any:
     from torch._functorch import config
 
     return config.patch(backward_pass_autocast="off")
+
+
+@contextmanager
+def step_hooks_outside(optimizer: torch.optim.Optimizer) -> Iterator[None]:
+    """Run an optimizer's step hooks around this block, and not around the steps inside it."""
+    before, after = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    for pre_hook in [*before.values()]:
+        pre_hook(optimizer, (optimizer,), {})
+    optimizer._optimizer_step_pre_hooks = type(before)()
+    optimizer._optimizer_step_post_hooks = type(after)()
+    try:
+        yield
+    finally:
+        optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks = before, after
+    for post_hook in [*after.values()]:
+        post_hook(optimizer, (optimizer,), {})

@@ -7,8 +7,9 @@ import torch.nn.functional as F
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils import data
 
+from isotrain import Engine
 from tests.cases import STAGES, classify, mlp, table, training
-from tests.harness import PlainPyTorch, RankFailure, assert_same, run_engine
+from tests.harness import PlainPyTorch, RankFailure, assert_same, run_engine, run_ranks
 
 
 class Stream(data.IterableDataset):
@@ -145,3 +146,34 @@ def test_a_distributed_sampler_is_refused():
 
     with pytest.raises(RankFailure, match="Remove the sampler"):
         run_engine(case, "dp=2")
+
+
+def test_an_unseeded_split_is_the_same_on_every_rank_or_refused():
+    def job(engine_first):
+        torch.seed()
+        engine = Engine() if engine_first else None
+        part, _ = data.random_split(range(40), [12, 28])
+        engine = engine or Engine()
+        rows = [engine.gather(batch) for batch in engine.prepare(data.DataLoader(part, 4))]
+        assert torch.cat(rows).tolist() == list(part)
+
+    run_ranks(job, 2, True)
+    with pytest.raises(RankFailure, match="data set differs between ranks"):
+        run_ranks(job, 2, False)
+
+
+def test_other_passes_leave_the_training_pass_where_it_is():
+    def case(engine):
+        model = mlp()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        loader = engine.prepare(model, optimizer, data.DataLoader(table(), 5, True))[-1]
+        positions = []
+        for batch in loader:
+            engine.backward(classify(model, batch))
+            optimizer.step()
+            next(iter(loader))
+            positions.append(loader.state_dict()["position"])
+        list(loader)
+        return positions, loader.epoch, loader.state_dict()["position"]
+
+    assert run_engine(case, "dp=2")[0] == ([1, 2, 3, 4, 5], 1, 0)

@@ -167,6 +167,33 @@ def evaluating(engine, model, optimizer, loader):
 
 
 @loop
+def gathering_after_the_loop(engine, model, optimizer, loader):
+    outputs, correct = [], 0
+    with torch.no_grad():
+        for x, y in loader:
+            outputs.append(model(x))
+            for _ in range(400):
+                correct += (y == 1).sum()
+    joined = engine.gather(torch.cat(outputs).argmax(1))
+    return engine.gather(joined), engine.gather(correct), engine.gather(outputs[0].sum(0))
+
+
+@loop
+def a_loss_for_each_of_many_steps(engine, model, optimizer, loader):
+    out = model(next(iter(loader))[0])
+    return update(engine, optimizer, sum((out - n / 300).square().mean() for n in range(300)) / 300)
+
+
+@loop
+def step_hooks(engine, model, optimizer, loader):
+    seen = []
+    optimizer.register_step_post_hook(lambda *_: seen.append(weights(model)))
+    for batch in loader:
+        update(engine, optimizer, classify(model, batch))
+    return seen
+
+
+@loop
 def one_batch_many_times(engine, model, optimizer, loader):
     batch = next(iter(loader))
     return [update(engine, optimizer, classify(model, batch)) for _ in range(3)]

@@ -153,14 +153,28 @@ def test_a_mean_made_by_hand_is_right_and_says_so_once(loss):
     assert_same(expecting_warning(case, "weight="), "dp=2")
 
 
+def by_task(model, batch):
+    out, loss = model(batch[0]), 0
+    for task in range(3):
+        if (batch[1] == task).any():
+            loss = loss + out[batch[1] == task, task].square().mean()
+    return loss
+
+
 @pytest.mark.parametrize(
     ("loss", "pattern"),
     [
         (lambda m, b: m(b[0]).max(), "not recognised.*weight="),
+        (lambda m, b: m(b[0]).std(0).mean(), "takes std over this rank's rows"),
+        (lambda m, b: m(b[0])[:, 0].topk(2).values.mean(), "takes topk"),
+        (lambda m, b: m(b[0] + b[0][torch.randperm(len(b[0]))]).mean(), "by position"),
+        (lambda m, b: m(b[0]).square().sum() / (2 * len(b[0])), "taken as a constant"),
+        (lambda m, b: 1 / len(b[0]) * m(b[0]).square().sum(), "taken as a constant"),
+        (lambda m, b: F.pad(m(b[0]), (0, 1)).mean(0).square().sum(), "either could be the rows"),
+        (by_task, "cannot be matched"),
         (lambda m, b: (m(b[0]) - m(b[0]).mean()).square().mean(), "applied to the rows again"),
         (lambda m, b: sum(row.square().mean() for row in m(b[0])), "by position"),
     ],
-    ids=["maximum", "batch mean", "row by row"],
 )
 def test_a_loss_that_cannot_be_exact_warns_once(loss, pattern):
     run_engine(

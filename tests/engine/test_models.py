@@ -237,3 +237,25 @@ def test_ranks_that_were_not_seeded_start_from_the_first_ranks_weights():
         return weights(engine.prepare(nn.Linear(3, 3)))
 
     assert_same(case, "dp=2", "dp=2,zero=3")
+
+
+def test_a_buffer_that_changes_in_each_pass():
+    def model():
+        torch.manual_seed(0)
+        return nn.Sequential(
+            nn.Linear(5, 4), nn.utils.parametrizations.spectral_norm(nn.Linear(4, 3))
+        ).double()
+
+    assert_same(training(model), "recompute=full")
+    run_engine(
+        expecting_warning(training(model, plain=False), "changes in each forward"), "micro=2"
+    )
+
+
+def test_a_gradient_hook_warns():
+    def model():
+        hooked = mlp()
+        hooked[0].weight.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
+        return hooked
+
+    run_engine(expecting_warning(training(model), "hook on '0.weight'"), "dp=2")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from isotrain.batch.nests import leaves, map_nest
-from isotrain.batch.share import WHOLE, set_tag
+from isotrain.batch.share import WHOLE, Share, set_tag, tag_of
 from isotrain.errors import IsotrainError
 from isotrain.runtime.mesh import Mesh
 
@@ -61,7 +61,7 @@ def gather_rows(nest: Any, mesh: Mesh, filler: bool) -> Any:
     items: list[Any] = []
     map_nest(items.append, nest, _lists_objects)
     described = [
-        (item.dtype, (*item.shape[1:],), 0 if filler else len(item))
+        (item.dtype, (*item.shape[1:],), _batches_in(item, filler))
         if isinstance(item, Tensor) and item.ndim
         else (item[:0] if filler and (_lists_objects(item) or _is_array(item)) else item)
         for item in items
@@ -76,6 +76,8 @@ def gather_rows(nest: Any, mesh: Mesh, filler: bool) -> Any:
 
     def join(item: Any) -> Any:
         cases = next(pending)
+        if isinstance(item, Tensor) and tag_of(item) is WHOLE:
+            return item
         if _lists_objects(item):
             return type(item)(entry for case in cases for entry in case)
         if _is_array(item):
@@ -87,13 +89,29 @@ def gather_rows(nest: Any, mesh: Mesh, filler: bool) -> Any:
             raise IsotrainError(
                 f"gather needs the same rows on every rank, but got {shapes}. Pad them."
             )
-        whole: Tensor = _Concatenate.apply(  # type: ignore[no-untyped-call]
-            item[:0] if filler else item, mesh, [c[2] for c in cases]
-        )
+        whole = _in_order(item, [case[2] for case in cases], mesh)
         set_tag(whole, WHOLE)
         return whole
 
     return map_nest(join, nest, _lists_objects)
+
+
+def _batches_in(tensor: Tensor, filler: bool) -> tuple[tuple[int, bool], ...]:
+    tag = tag_of(tensor)
+    return tag.pieces(len(tensor)) if isinstance(tag, Share) else ((len(tensor), filler),)
+
+
+def _in_order(tensor: Tensor, by_rank: list[tuple[tuple[int, bool], ...]], mesh: Mesh) -> Tensor:
+    """Every rank's rows: batch by batch, and within a batch rank by rank, without filler."""
+    if len({len(batches) for batches in by_rank}) > 1:
+        # Each rank joined its own rows, one by one.
+        by_rank = [((sum(size for size, _ in some), all(f for _, f in some)),) for some in by_rank]
+    lengths = [sum(size for size, _ in batches) for batches in by_rank]
+    joined: Tensor = _Concatenate.apply(tensor, mesh, lengths)  # type: ignore[no-untyped-call]
+    flat = [batch for batches in by_rank for batch in batches]
+    parts, count = joined.split([size for size, _ in flat]), len(by_rank[0])
+    order = sorted(range(len(flat)), key=lambda place: place % count)
+    return torch.cat([parts[place][: 0 if flat[place][1] else None] for place in order])
 
 
 def _is_array(value: Any) -> bool:

@@ -14,12 +14,12 @@ from isotrain.batch.collectives import gather_rows
 from isotrain.batch.formula import Formula, Term, formula_of
 from isotrain.batch.objective import Holder, Ledger, Loss, pooling_group, weighted
 from isotrain.batch.randomness import Randomness
-from isotrain.batch.recorder import ROWS_FIRST, as_formula
-from isotrain.batch.share import WHOLE, Share, set_tag, tag_of
+from isotrain.batch.recorder import as_formula
+from isotrain.batch.share import ROWS_FIRST, WHOLE, Share, set_tag, tag_of
 from isotrain.errors import InputError, IsotrainError, WarnOnce
 from isotrain.runtime.mesh import Mesh
 from isotrain.sharding.wrapper import Wrapper
-from isotrain.torch_internals import own_buffers, without_modes
+from isotrain.torch_internals import own_buffers, version, without_modes
 
 # Keeps apart the row numbers of ranks whose batches did not come from a prepared loader.
 _RANK_STRIDE = 1 << 20
@@ -37,6 +37,8 @@ class GlobalBatch:
         self.loaded: dict[object, Share] = {}
         self._working_on: Share | None = None
         self.in_parts = False
+        # By line, how each `if` on this rank's rows has gone since the last loss.
+        self.branches: dict[str, list[bool]] = {}
         # While a pipeline works out another stage's shapes, nothing may communicate.
         self.rehearsing = False
         self.before_autograd: Callable[[], None] = lambda: None
@@ -97,6 +99,15 @@ class GlobalBatch:
                     set_tag(tensor, share)
                 tensor.__dict__[ROWS_FIRST] = True
 
+    def mark_output(self, nest: Any, share: Share) -> None:
+        """Tags do not survive compiled code, but a model may also return what no row went into."""
+
+        def has_rows(tensor: Tensor) -> bool:
+            fits = any(size % share.rows == 0 for size in tensor.shape[:2])
+            return tag_of(tensor) is not None or (fits and not self.is_weight_shaped(tensor))
+
+        self.mark([tensor for tensor in nests.tensors(nest) if has_rows(tensor)], share)
+
     @contextmanager
     def working_on(self, share: Share, in_parts: bool = False) -> Iterator[None]:
         before = self._working_on, self.in_parts
@@ -123,7 +134,7 @@ class GlobalBatch:
                 formula = self._untraced(formula)
         else:
             formula = Term("shared", loss, 1, loss.dtype, "")
-        read = Loss(formula)
+        read, self.branches = Loss(formula, self.branches), {}
         if divided:
             read.warn_of_doubts(self.warn)
             self._warn_of_buffers()
@@ -141,6 +152,16 @@ class GlobalBatch:
                 "they are averaged. Prepare them, or call engine.backward(loss, weight=n).",
             )
         return term
+
+    def buffer_versions(self) -> dict[str, int]:
+        """For each buffer, a number that changes when it does."""
+        tables = ((name, own_buffers(module)) for name, module in self._buffered)
+        return {
+            f"{n}.{key}": version(b)
+            for n, table in tables
+            for key, b in table.items()
+            if b is not None and not b.is_inference()
+        }
 
     def _warn_of_buffers(self) -> None:
         for name, module in self._buffered:
@@ -163,22 +184,28 @@ class GlobalBatch:
             )
         with without_modes():
             self.mesh.rollcall.meet("gather")
-            tags = [tag for tensor in tensors if isinstance(tag := tag_of(tensor), Share)]
-            share = next(iter(tags), self.share)
-            nest = nests.map_tensors(self.settled, nest) if tensors else nest
+            shares = [tag for tensor in tensors if isinstance(tag := tag_of(tensor), Share)]
+            share = next((share for share in shares if not share.joined), self.share)
+            nest = nests.map_tensors(self._settled, nest) if tensors else nest
             if self.mesh.data.size == 1:
                 return nest
             return gather_rows(nest, self.mesh, filler=share is not None and share.filler)
 
-    def settled(self, tensor: Tensor) -> Tensor:
+    def _settled(self, tensor: Tensor) -> Tensor:
         """A plain tensor; for a sum or a mean over rows, its value over the global batch."""
-        formula = formula_of(tensor) if tensor.ndim == 0 and self.over_ranks else None
+        formula, tag = formula_of(tensor) if self.over_ranks else None, tag_of(tensor)
         if formula is None:
-            return tensor.whole() if isinstance(tensor, Wrapper) else tensor
+            if self.over_ranks and isinstance(tag, Share) and tag.doubt and not tensor.ndim:
+                self.warn(tag.doubt, tag.doubt)
+            tensor = tensor.whole() if isinstance(tensor, Wrapper) else tensor
+            set_tag(tensor, tag)
+            return tensor
         with torch.no_grad():
             loss = Loss(formula)
             tally = loss.tally(_FirstStage(self.mesh), self.mesh.device)
-            return Ledger([tally], self.mesh, self.warn).value([loss])
+            value = Ledger([tally], self.mesh, self.warn).value([loss])
+        set_tag(value, WHOLE)
+        return value
 
 
 class _FirstStage(Holder):

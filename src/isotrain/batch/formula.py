@@ -96,14 +96,20 @@ def fold(formula: Formula, on_term: Callable[[Term], Any], on_step: Callable[...
     """Visit each node once, operands first. `on_step` gets the step and its folded arguments."""
     done: dict[Formula, Any] = {}
 
-    def visit(node: Formula) -> Any:
-        if node not in done and isinstance(node, Term):
+    # Without recursion: a running total is as deep as the loop is long.
+    stack = [formula]
+    while stack:
+        node = stack[-1]
+        if node in done:
+            stack.pop()
+        elif isinstance(node, Term):
             done[node] = on_term(node)
-        elif node not in done and isinstance(node, Step):
-            done[node] = on_step(node, *tree_map_only((Term, Step), visit, node.arguments))
-        return done[node]
-
-    return visit(formula)
+        elif missing := [operand for operand in node.operands if operand not in done]:
+            stack += reversed(missing)
+        else:
+            arguments = tree_map_only((Term, Step), done.__getitem__, node.arguments)
+            done[node] = on_step(node, *arguments)
+    return done[formula]
 
 
 def terms_of(formula: Formula) -> list[Term]:

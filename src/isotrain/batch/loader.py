@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import dataclasses
+import zlib
+from collections.abc import Iterator, Sized
 from contextlib import contextmanager
 from typing import Any, Protocol
 
+import numpy as np
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset
 
 from isotrain.batch import nests, streams
 from isotrain.batch.context import GlobalBatch
@@ -24,10 +27,20 @@ class Progress(Protocol):
     def between_steps(self) -> None: ...
 
 
+@dataclasses.dataclass(eq=False)
+class _Pass:
+    """How a pass began, how many batches it has given, and a digest of their order."""
+
+    start: dict[str, Any]
+    position: int = 0
+    order: int = 0
+
+
 class PreparedLoader(DataLoader[Any]):
     """Has the attributes and the length of the user's loader.
 
-    `epoch` counts finished passes, and `rows` is the size of the latest global batch.
+    `epoch` counts finished passes, but not those that only evaluate on a training loader.
+    `rows` is the size of the latest global batch.
     """
 
     def __init__(self, loader: DataLoader[Any], batch: GlobalBatch, progress: Progress) -> None:
@@ -48,64 +61,68 @@ class PreparedLoader(DataLoader[Any]):
         self._source = (Streamed if self._streamed else Indexed)(loader, batch)
         self.epoch = 0
         self.rows: int | None = None
-        self._position = self._order = 0
-        self._at_start: dict[str, Any] = {}
-        self._resuming = False
+        # The passes that a checkpoint could resume, the latest to give a batch last.
+        self._passes: list[_Pass] = []
+        self._loaded: _Pass | None = None
+        self._feeds_steps = False
+        if not self._streamed:
+            _check_same_rows(loader.dataset, batch)
 
     def __len__(self) -> int:
         return len(self._original)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        # A sampler draws when it is opened, or else for its first batch: both states are kept.
         with without_modes():
-            return self._batches(self._open())
+            if self._loaded is None:
+                this = _Pass({**self._own_state(), "opened": streams.get_states(self._host)})
+                items = self._source.epoch(Start(passing=lambda: self._noting(this, "first")))
+            else:
+                this = dataclasses.replace(self._loaded)
+                self._set_own_state(this.start)
+                start = Start(this.position, this.order, lambda: self._rewound(this, "first"))
+                with self._rewound(this, "opened"):
+                    items = self._source.epoch(start)
+            return self._batches(items, this)
 
-    def _batches(self, items: Iterator[Item]) -> Iterator[Any]:
-        batch, first_step = self._batch, self._progress.step
+    def _batches(self, items: Iterator[Item], this: _Pass) -> Iterator[Any]:
+        batch, first_step, resumed = self._batch, self._progress.step, this.position > 0
+        finished = False
         try:
             while True:
                 with without_modes():
                     self._progress.between_steps()
                     if (item := next(items, None)) is None:
                         break
-                    rows, share, self._order = item
+                    rows, share, this.order = item
                     batch.loaded.pop(items, None)
                     batch.loaded[items], self.rows = share, share.total
                     rows = nests.to_device(rows, batch.mesh.device)
                     batch.mark(rows, share, overwrite=True)
-                self._position += 1
+                this.position += 1
+                self._passes = [*(other for other in self._passes if other is not this), this]
                 yield rows
-                self._resuming = False
-            self.epoch, self._position, self._order, self._resuming = self.epoch + 1, 0, 0, False
-        except GeneratorExit:
-            # A look at the first batch, or an evaluation cut short, is no place to resume from.
-            if self._progress.step == first_step:
-                self._position, self._order = self._resume_at if self._resuming else (0, 0)
-            else:
-                self._resuming = False
-            raise
+                self._loaded = None
+            finished = True
         finally:
             batch.loaded.pop(items, None)
-
-    def _open(self) -> Iterator[Item]:
-        """A sampler draws when it is opened, or else for its first batch: both states are kept."""
-        if not self._resuming:
-            self._position = self._order = 0
-            self._at_start = {**self._own_state(), "opened": streams.get_states(self._host)}
-            return self._source.epoch(Start(passing=self._noting_the_stream))
-        self._position, self._order = self._resume_at
-        self._set_own_state(self._at_start)
-        with self._rewound("opened"):
-            return self._source.epoch(Start(*self._resume_at, lambda: self._rewound("first")))
+            trained = self._progress.step != first_step or (resumed and finished)
+            if trained and (finished or this in self._passes[-1:]):
+                self._passes, self._loaded, self._feeds_steps = [this] * (not finished), None, True
+            else:
+                # A look at the first batch, or an evaluation, is no place to resume from.
+                self._passes = [other for other in self._passes if other is not this]
+            self.epoch += finished and (trained or not self._feeds_steps)
 
     @contextmanager
-    def _noting_the_stream(self) -> Iterator[None]:
-        self._at_start["first"] = streams.get_states(self._host)
+    def _noting(self, this: _Pass, moment: str) -> Iterator[None]:
+        this.start[moment] = streams.get_states(self._host)
         yield
 
     @contextmanager
-    def _rewound(self, moment: str) -> Iterator[None]:
+    def _rewound(self, this: _Pass, moment: str) -> Iterator[None]:
         with streams.forked(self._host):
-            streams.set_states(self._host, self._at_start[moment])
+            streams.set_states(self._host, this.start[moment])
             yield
 
     @property
@@ -140,18 +157,26 @@ class PreparedLoader(DataLoader[Any]):
 
     def state_dict(self) -> dict[str, Any]:
         """Only the first rank's decides the order, since it alone runs the sampler."""
-        return {
-            "epoch": self.epoch,
-            "position": self._position,
-            "order": self._order,
-            "start": self._at_start if self._position else self._own_state(),
-        }
+        latest = self._passes[-1] if self._passes else _Pass(self._own_state())
+        return {"epoch": self.epoch, **vars(latest)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.epoch, self._position, self._order = state["epoch"], state["position"], state["order"]
-        self._at_start, self._resume_at = state["start"], (self._position, self._order)
-        self._resuming = self._position > 0
+        loaded = _Pass(state["start"], state["position"], state["order"])
+        self.epoch, self._loaded = state["epoch"], loaded if loaded.position else None
+        self._passes = [loaded] if loaded.position else []
         if self.epoch:
             with without_modes(), streams.forked(self._host):
                 self._source.warm_up()
-        self._set_own_state(self._at_start)
+        self._set_own_state(loaded.start)
+
+
+def _check_same_rows(dataset: Any, batch: GlobalBatch) -> None:
+    """The first rank's indexes must mean the same rows everywhere."""
+    digest = zlib.crc32(str(len(dataset) if isinstance(dataset, Sized) else 0).encode())
+    while isinstance(dataset, Subset):
+        digest, dataset = zlib.crc32(np.asarray(dataset.indices).tobytes(), digest), dataset.dataset
+    if any(other != [digest] for other in batch.mesh.host_world.gather_numbers([digest])):
+        raise InputError(
+            "The loader's data set differs between ranks. Give every rank the whole data set, and "
+            "if it is split at random, seed first or make the Engine first."
+        )

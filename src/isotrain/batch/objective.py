@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import zlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -71,12 +71,14 @@ class Outline:
     steps: str
     divisors: tuple[tuple[Key, float, bool], ...]
     has_gradient: bool
+    # The outcomes of each `if` that stands in a loop, just above a term.
+    branches: tuple[tuple[bool, ...], ...]
 
 
 class Loss:
     """The loss of one rank's rows, or of one micro-batch."""
 
-    def __init__(self, formula: Formula) -> None:
+    def __init__(self, formula: Formula, branches: Mapping[str, list[bool]] | None = None) -> None:
         self.formula = formula
         self.terms: dict[Key, Term] = {}
         seen: Counter[tuple[str, str]] = Counter()
@@ -91,7 +93,12 @@ class Loss:
             if term.kind == "divisor"
         )
         has_gradient = any(term.total.requires_grad for term in self.terms.values())
-        self.outline = Outline(tuple(self.terms), describe(formula), divisors, has_gradient)
+        guards = tuple(
+            tuple(outcomes)
+            for line, outcomes in (branches or {}).items()
+            if len(outcomes) > 1 and any(_is_just_above(line, site) for _, site in seen)
+        )
+        self.outline = Outline(tuple(self.terms), describe(formula), divisors, has_gradient, guards)
 
     def tally(self, holder: Holder, device: torch.device) -> Tally:
         """Each term's total and count, without the autograd graph."""
@@ -206,6 +213,11 @@ class Ledger:
         return values
 
 
+def _is_just_above(line: str, other: str) -> bool:
+    (file, _, number), (other_file, _, other_number) = line.rpartition(":"), other.rpartition(":")
+    return file == other_file != "" and 0 <= int(other_number) - int(number) <= 4
+
+
 def _is_filler(term: Term) -> bool:
     return term.share is not None and term.share.filler
 
@@ -244,6 +256,15 @@ def _warn_of_differences(outlines: list[Outline], fullest: Outline, warn: WarnOn
     # A term that only some ranks have, such as one under `if mask.any():`, is exact.
     for other in outlines:
         same_terms = other.keys == fullest.keys
+        # Terms from one line are told apart only by their order.
+        lacking = {key[1] for key in {*fullest.keys} - {*other.keys} if key[0] == "rows"}
+        repeated = {key[1] for key in fullest.keys if key[0] == "rows" and key[2] > 1}
+        if lacking & repeated or other.branches != fullest.branches:
+            warn(
+                "different losses",
+                "A loop adds a term to the loss on some ranks and not on others, so the terms "
+                "cannot be matched. Add every term on every rank: a mean over no rows is allowed.",
+            )
         if not set(other.keys) <= set(fullest.keys) or (
             same_terms and other.steps != fullest.steps
         ):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import math
 import operator
@@ -28,9 +29,7 @@ from isotrain.runtime.lines import user_line
 from isotrain.sharding.wrapper import Function, Wrapper, operation_name
 from isotrain.torch_internals import tree_leaves, tree_map_only
 
-_LONGEST_FORMULA = 600
-# Set on the tensors that a loader or a model hands over, whose first dimension is surely the rows.
-ROWS_FIRST = "_isotrain_rows_first"
+_LONGEST_LOSS, _LONGEST_RUNNING_TOTAL = 20_000, 2_000
 
 
 def site() -> str:
@@ -71,38 +70,21 @@ def follow(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
     return result
 
 
-def follow_slice(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Like `follow`, for operations that may pick rows by their position on this rank."""
-    result = follow(func, args, kwargs)
-    source = args[0] if args else None
-    if not isinstance(source, Tensor) or ROWS_FIRST not in source.__dict__:
-        return result
-    share, first = tag_of(source), next(iter(tree_leaves(result)), None)
-    if not isinstance(share, Share) or first is None or source.shape[:1] != (share.rows,):
-        return result
-    index = tree_leaves(args[1:2])[:1] if operation_name(func) == "getitem" else [slice(0)]
-    if index and (
-        type(index[0]) is int or (isinstance(index[0], slice) and first.shape[:1] != (share.rows,))
-    ):
-        doubt = (
-            f"{site()} picks rows of the batch by position, which gives other rows on several "
-            "ranks than in one process. Compute the loss on the whole batch; to save memory, use "
-            "engine.forward_backward with the layout's micro=."
-        )
-        spread_tag(result, share.doubting(doubt))
-    return result
-
-
-def follow_reduction(
-    rule: Rule, func: Function, args: Any, kwargs: dict[str, Any], assumed: Share | None = None
-) -> Any:
+def follow_reduction(rule: Rule, func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
     """Run a reduction; if it is over rows, its result starts a formula."""
     tag, derived = scan(args, kwargs)
     if derived:
         return _extend(func, args, kwargs, tag)
-    tag = tag or assumed
     reduced = rule(func, args, kwargs, tag.rows if isinstance(tag, Share) else 1)
     result = reduced.result if isinstance(reduced, Reduced) else reduced
+    if isinstance(reduced, Reduced) and isinstance(tag, Share) and reduced.ambiguous:
+        tag, reduced = (
+            tag.doubting(
+                f"{site()} reduces one of two dimensions, and either could be the rows, "
+                "so it covers this rank's rows only. Reduce engine.gather(x) instead."
+            ),
+            None,
+        )
     if not isinstance(reduced, Reduced) or not isinstance(tag, Share):
         if tag is not None:
             spread_tag(result, tag)
@@ -144,7 +126,9 @@ def _extend(func: Function, args: Any, kwargs: dict[str, Any], tag: Tag | None) 
     known = [found.formula for t in operands if isinstance(found := tag_of(t), Derived)]
     meets_rows = any(t.ndim and isinstance(tag_of(t), Share) for t in operands)
     too_large = any(t.numel() > LARGEST_TERM for t in operands) or "out" in kwargs
-    if meets_rows or too_large or sum(formula.size for formula in known) > _LONGEST_FORMULA:
+    tracked = any(operand.requires_grad for operand in operands)
+    longest = _LONGEST_LOSS if tracked else _LONGEST_RUNNING_TOTAL
+    if meets_rows or too_large or sum(formula.size for formula in known) > longest:
         result = func(*args, **kwargs)
         share = tag if isinstance(tag, Share) else _share_of(known[0])
         spread_tag(args[0] if name == "setitem_" else result, _with_statistic(share, known))
@@ -154,20 +138,46 @@ def _extend(func: Function, args: Any, kwargs: dict[str, Any], tag: Tag | None) 
     arguments = tree_map_only(Tensor, lambda t: formulas[id(t)], (args, kwargs))
     if name in ("div", "div_") and len(args) == 2 and "__r" not in func.__name__:
         arguments = (arguments[0][0], _divisor(*arguments[0])), arguments[1]
+    if name in ("mul", "mul_") and len(args) == 2:
+        arguments = _doubting_inverse(*arguments[0]), arguments[1]
     result = func(*args, **kwargs)
     outputs = args[0] if name.endswith("_") else result
     several = isinstance(outputs, list | tuple)
     for index, output in enumerate(outputs if several else [outputs]):
         if isinstance(output, Tensor) and not isinstance(output, nn.Parameter):
             step: Formula = Step(func, arguments, index if several else None)
-            if not output.requires_grad and any(operand.requires_grad for operand in operands):
+            if tracked and not output.requires_grad:
                 # A stored `loss.detach()` must not keep the graph alive.
                 step = replace_terms(step, lambda term: term.map_tensors(Tensor.detach))
+            if name in ("add", "add_") and not (tracked or kwargs):
+                step = _shortened(step)
             if output.numel() <= LARGEST_TERM:
                 attach(output, step)
             else:
                 set_tag(output, _with_statistic(_share_of(step), known))
     return result
+
+
+def _shortened(step: Formula) -> Formula:
+    """`(a + sum) + sum` as `a + sum`, so that a running count does not grow with the loop."""
+    if not isinstance(step, Step) or len(step.operands) != 2:
+        return step
+    earlier, new = step.operands
+    adds = isinstance(earlier, Step) and operation_name(earlier.func) in ("add", "add_")
+    if not isinstance(earlier, Step) or not adds or earlier.arguments[1]:
+        return step
+    old, totals = earlier.operands[-1], []
+    for term in (old, new):
+        if not isinstance(term, Term) or term.count is not None or term.share is None:
+            return step
+        if term.share.doubt or term.site != getattr(old, "site", None):
+            return step
+        totals.append(term.total * (not term.share.filler))
+    assert isinstance(old, Term)
+    merged = dataclasses.replace(old, total=totals[0] + totals[1], share=Share(1))
+    return Step(
+        earlier.func, tree_map_only(Term, lambda t: merged if t is old else t, earlier.arguments)
+    )
 
 
 def _with_statistic(share: Share, formulas: list[Formula]) -> Share:
@@ -186,13 +196,41 @@ def _with_statistic(share: Share, formulas: list[Formula]) -> Share:
     return share
 
 
+def _bare_sums(formula: Formula) -> list[Term]:
+    """The terms of a formula that holds only sums over rows, none yet divided by a count."""
+    terms = terms_of(formula)
+    sums = [term for term in terms if term.kind == "rows"]
+    divided = any(t.count is not None for t in sums) or any(t.counts_rows for t in terms)
+    return [] if divided else sums
+
+
+def _sizes(sums: list[Term], share: Share) -> set[int]:
+    leading = (size for term in sums for size in itertools.accumulate(term.reduced, operator.mul))
+    return {share.rows, *leading}
+
+
+def _doubting_inverse(first: Any, second: Any) -> tuple[Any, Any]:
+    """A sum times `1 / len(x)` cannot be told from a sum times a constant."""
+    formula, factor = (second, first) if isinstance(first, float) else (first, second)
+    if not isinstance(factor, float) or not 0 < abs(factor) < 1 / 2:
+        return first, second
+    sums, share = _bare_sums(formula), _share_of(formula)
+    if not sums or not any(math.isclose(abs(factor) * size, 1) for size in _sizes(sums, share)):
+        return first, second
+    doubt = share.doubting(
+        f"{site()} multiplies a sum over rows by {factor:g}, which is taken as a constant. If it "
+        "is one over this rank's count, use mean(), or pass weight= to engine.backward."
+    )
+    return replace_terms(
+        formula, lambda t: dataclasses.replace(t, share=doubt) if t is sums[0] else t
+    ), factor
+
+
 def _divisor(dividend: Any, divisor: Any) -> Any:
     """Where a sum over rows is divided by a number, that number may count this rank's rows."""
     if not isinstance(dividend, Term | Step):
         return divisor
-    terms = terms_of(dividend)
-    sums = [term for term in terms if term.kind == "rows"]
-    if not sums or any(t.count is not None for t in sums) or any(t.counts_rows for t in terms):
+    if not (sums := _bare_sums(dividend)):
         return divisor
     number = divisor
     if isinstance(divisor, Term) and divisor.kind == "shared":
@@ -203,11 +241,10 @@ def _divisor(dividend: Any, divisor: Any) -> Any:
     if not isinstance(number, int | float):
         return divisor
     share = _share_of(dividend)
-    sizes = {size for t in sums for size in itertools.accumulate(t.reduced, operator.mul)}
     like_tokens = number >= TOKENS_A_ROW * share.rows and number % share.rows == 0
     summed = sum(math.prod(term.reduced) for term in sums)
-    counts_rows = number == share.rows or number in sizes or (like_tokens and summed % number == 0)
-    if like_tokens and not counts_rows and number != share.total:
+    counts_rows = number in _sizes(sums, share) or (like_tokens and summed % number == 0)
+    if not counts_rows and share.rows > 1 and number % share.rows == 0:
         share = share.doubting(
             f"{site()} divides a sum over rows by {number}, which is taken as a constant unless it "
             "differs between ranks. If it counts this rank's tokens, pass it as weight= to "

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from isotrain.batch.share import ROWS_FIRST
 from isotrain.nn.functional import batch_mean
 from isotrain.sharding.wrapper import Function, operation_name
 
@@ -29,6 +30,8 @@ class Reduced:
     count: Tensor | float | None
     shape: tuple[int, ...]
     power: float = 1
+    # Either of two dimensions could be the rows.
+    ambiguous: bool = False
 
 
 # Runs the call. Given the rows at hand, it returns a Reduced if the call reduced over them.
@@ -98,7 +101,10 @@ def _sum_or_mean(func: Function, args: Any, kwargs: dict[str, Any], rows: int) -
     result = func(*args, **kwargs)
     source = args[0] if args else kwargs["input"]
     dims = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis"))
-    if result.ndim and not _runs_over_rows(source, dims, result, rows):
+    over_rows = result.ndim == 0 or _runs_over_rows(source, dims, result, rows)
+    if over_rows is None:
+        return Reduced(result, result.clone, None, source.shape, ambiguous=True)
+    if not over_rows:
         return result
     name = operation_name(func)
     if name == "nanmean":
@@ -109,7 +115,7 @@ def _sum_or_mean(func: Function, args: Any, kwargs: dict[str, Any], rows: int) -
     return _as_sum(result, source)
 
 
-def _runs_over_rows(source: Tensor, dims: Any, result: Tensor, rows: int) -> bool:
+def _runs_over_rows(source: Tensor, dims: Any, result: Tensor, rows: int) -> bool | None:
     """Whether a reduction that keeps some dimensions removes the one that the rows lie on."""
     dims = [dims] if isinstance(dims, int) else dims or range(source.ndim)
     if all(dim % source.ndim for dim in dims) or result.numel() > LARGEST_TERM:
@@ -118,8 +124,12 @@ def _runs_over_rows(source: Tensor, dims: Any, result: Tensor, rows: int) -> boo
         return True
     length = source.size(0)
     flat_tokens = length % rows == 0 and length >= TOKENS_A_ROW * rows
+    if length != rows and not flat_tokens:
+        return False
+    if source.size(1) != rows or (length == rows and ROWS_FIRST in source.__dict__):
+        return True
     # With the sequence first, or after `stack`, the rows are the second dimension.
-    return (length == rows or flat_tokens) and source.size(1) != rows
+    return None if source.ndim == 2 and rows > 2 else False
 
 
 def _norm(func: Function, args: Any, kwargs: dict[str, Any], rows: int) -> Any:

@@ -9,7 +9,11 @@ from typing import Any
 
 from torch import Tensor
 
+from isotrain.errors import IsotrainError
+
 TAG = "_isotrain"
+# Set on the tensors that a loader or a model hands over, whose first dimension is surely the rows.
+ROWS_FIRST = "_isotrain_rows_first"
 
 
 class Tag:
@@ -37,6 +41,13 @@ class Share(Tag):
     total: int | None = None
     filler: bool = False
     doubt: str | None = None
+    # Where batches were laid end to end: each one's length, and whether it is filler.
+    joined: tuple[tuple[int, bool], ...] = ()
+
+    def pieces(self, length: int) -> tuple[tuple[int, bool], ...]:
+        """The batches that make up a tensor of this `length`."""
+        fits = self.joined and sum(size for size, _ in self.joined) == length
+        return self.joined if fits else ((length, self.filler),)
 
     def part(self, index: int, count: int) -> tuple[slice, Share]:
         """Part `index` of `count` nearly equal ones: its place in these rows, and its share."""
@@ -46,8 +57,13 @@ class Share(Tag):
             return slice(0, 1), Share(1, self.offset, self.total, filler=True)
         return slice(start, start + rows), Share(rows, self.offset + start, self.total, self.filler)
 
-    def with_rows(self, rows: int) -> Share:
+    def with_rows(self, tensors: list[Tensor], rows: int) -> Share:
         """This share, or if the user has changed the number of rows, a share of that many."""
+        if rows != self.rows and self.total and tensors and tensors[0].shape[1:2] == (self.rows,):
+            raise IsotrainError(
+                f"Micro-batches are cut along the first dimension, but a batch of {self.rows} rows "
+                f"has the shape {tuple(tensors[0].shape)}. Put the rows first, or use micro=1."
+            )
         return self if rows == self.rows else Share(rows, self.offset, None, self.filler)
 
     def doubting(self, doubt: str) -> Share:

@@ -15,20 +15,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from isotrain.batch import draws, reductions, statistics
+from isotrain.batch import draws, mixing, reductions, statistics
 from isotrain.batch.collectives import sum_over_ranks
 from isotrain.batch.context import GlobalBatch
 from isotrain.batch.formula import Term, attach, formula_of, terms_of
 from isotrain.batch.recorder import (
-    ROWS_FIRST,
     follow,
     follow_reduction,
-    follow_slice,
     scan,
     site,
     spread_tag,
 )
-from isotrain.batch.share import WHOLE, Share, set_tag, tag_of
+from isotrain.batch.share import ROWS_FIRST, WHOLE, Share, set_tag, tag_of
 from isotrain.errors import IsotrainError
 from isotrain.nn.functional import batch_counts, batch_mean
 from isotrain.sharding.wrapper import OWN, Function, Wrapper, operation_name
@@ -42,8 +40,8 @@ from isotrain.torch_internals import (
 Route = Callable[[Function, tuple[Any, ...], dict[str, Any]], Any]
 
 _READS = frozenset("item tolist numpy repr format as_bool as_int as_float backward".split())  # noqa: SIM905
-_SLICES = frozenset({"getitem", "split", "chunk", "tensor_split", "narrow", "unbind", "select"})
 _MOVES = frozenset({"to", "cuda", "cpu", "float", "double", "long", "contiguous", "type_as"})
+_REMEMBERED_BRANCHES = 256
 _RECURRENT = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
 # What compiled code must leave to eager mode.
 _LOSSES = {func for func in vars(F).values() if callable(func) and reductions.rule_for(func)}
@@ -124,6 +122,7 @@ class Watcher(TorchFunctionMode):
             F.instance_norm: self._instance_norm,
             batch_counts: self._batch_counts,
             torch.autograd.grad: self._autograd,
+            Tensor.__bool__: self._branch,
         }
         if self._exact_random:
             special[F.scaled_dot_product_attention] = self._attention
@@ -138,7 +137,20 @@ class Watcher(TorchFunctionMode):
             return self._recurrent
         if (rule := reductions.rule_for(func)) is not None:
             return functools.partial(follow_reduction, rule)
-        return follow_slice if name in _SLICES else _follow_move if name in _MOVES else follow
+        if name in mixing.STATISTICS:
+            return mixing.follow_statistic
+        if name in mixing.JOINS:
+            return mixing.follow_join
+        if name in mixing.SLICES:
+            return mixing.follow_slice
+        return _follow_move if name in _MOVES else follow
+
+    def _branch(self, func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        taken = func(*args, **kwargs)
+        if torch.is_grad_enabled() and tag_of(args[0]) not in (None, WHOLE):
+            outcomes = self.batch.branches.setdefault(site(), [])
+            outcomes[:] = [*outcomes[-_REMEMBERED_BRANCHES:], taken]
+        return taken
 
     def _draw(self, func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         batch = self.batch

@@ -65,7 +65,7 @@ class Parallelism:
         mesh, layout = self.mesh, self.mesh.layout
         prepared, blocks = ParallelModel(model, self), find_blocks(model)
         self._check_model(model, blocks)
-        if not self.models:
+        if not self.models and self.batch.exact:
             self.batch.randomness.align(mesh.host_world)
 
         # Decide where everything goes.
@@ -82,6 +82,11 @@ class Parallelism:
         if blank:
             materialize.initialise(model, blank)
             prepared.unset = materialize.still_unset(model, mesh)
+
+        for module in model.modules() if self.store else ():
+            if isinstance(module, nn.RNNBase):
+                # cuDNN would move the weights out of their buckets.
+                vars(module)["flatten_parameters"] = tuple
 
         # Wrap each forward, from the inside out.
         if self.pipeline is not None:

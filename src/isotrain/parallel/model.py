@@ -124,7 +124,7 @@ class ParallelModel:
                 if outermost and run.mesh.layout.model_ranks > 1:
                     output = nests.map_tensors(_made_plain, output)
                 if share is not None:
-                    batch.mark(output, share)
+                    batch.mark_output(output, share)
         run.leaving_model()
         return output
 

@@ -31,14 +31,16 @@ def recompute(block: nn.Module, mode: str) -> None:
         options["context_fn"] = functools.partial(create_selective_checkpoint_contexts, _KEPT)
 
     def around(forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        before = [table[name].clone() for table, name in buffers]
+
         def run(*args: Any) -> Any:
-            # Running statistics must count each batch once, so the second run updates copies.
-            copies = [table[name].clone() for table, name in buffers]
+            # The second run starts from the buffers that the first found, and updates only copies.
+            copies = [buffer.clone() for buffer in before]
             with swapped(buffers, copies) if in_backward() else nullcontext():
                 return forward(*args, **kwargs)
 
-        if not torch.is_grad_enabled():
-            return forward(*args, **kwargs)
         # Keyword tensors go along unused, so that checkpoint finds their device's generator.
         extra = [value for value in kwargs.values() if isinstance(value, torch.Tensor)]
         return checkpoint(

@@ -98,7 +98,17 @@ def forward_backward(run: Parallelism, loss_fn: LossFunction, batch: Any, sync: 
         loss, weight = _split_result(loss_fn(batch))
         return backward(run, loss, weight, sync)
     with run.communicating():
-        return _MicroBatches(run, loss_fn, batch).run()
+        with without_modes():
+            before = run.batch.buffer_versions()
+        loss = _MicroBatches(run, loss_fn, batch).run()
+    with without_modes():
+        for name, _ in run.batch.buffer_versions().items() - before.items():
+            run.batch.warn(
+                "buffer in parts",
+                f"The buffer {name!r} changes in each forward pass, so micro-batches change it "
+                "more often than one process would. Use micro=1.",
+            )
+    return loss
 
 
 def _split_result(result: Any) -> tuple[Tensor, Tensor | float | None]:
@@ -132,7 +142,7 @@ class _MicroBatches:
         rows = nests.count_rows(batch)
         if rows is None:
             raise InputError("forward_backward found no tensor or list in the batch to divide.")
-        share = share.with_rows(rows)
+        share = share.with_rows(nests.tensors(batch), rows)
         most = max(row for (row,) in self._mesh.rollcall.meet("forward_backward", [rows]))
         count, parts = min(self._mesh.layout.micro, most), []
         for selection, part in (share.part(index, count) for index in range(count)):

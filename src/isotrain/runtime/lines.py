@@ -1,7 +1,9 @@
 """Where the user's own code stands."""
 
+import gc
 import sys
 import sysconfig
+import threading
 from pathlib import Path
 from types import FrameType
 
@@ -21,3 +23,15 @@ def user_line(frame: FrameType | None = None) -> str:
             return f"{file}:{frame.f_lineno}"
         frame = frame.f_back
     return "an unknown line"
+
+
+def main_thread_line() -> str:
+    """`user_line` of the main thread, from another."""
+    # In Python 3.11, a collection during the walk can let that thread free a frame under it.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return user_line(sys._current_frames().get(threading.main_thread().ident or 0))
+    finally:
+        if collecting:
+            gc.enable()

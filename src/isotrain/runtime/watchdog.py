@@ -11,7 +11,6 @@ import os
 import selectors
 import signal
 import socket
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -21,7 +20,7 @@ from typing import Any, TypeVar
 from isotrain import environment
 from isotrain.errors import IsotrainError, PeerError
 from isotrain.runtime import host
-from isotrain.runtime.lines import user_line
+from isotrain.runtime.lines import main_thread_line, user_line
 from isotrain.runtime.links import Link
 
 T = TypeVar("T")
@@ -174,7 +173,7 @@ class Watchdog:
     def _report(self) -> None:
         own, now = self._peers[self._rank], time.monotonic()
         own.waited = now - min([*self._waits.copy().values(), now])
-        own.line = user_line(sys._current_frames().get(threading.main_thread().ident or 0))
+        own.line = main_thread_line()
         if self._rank > 0:
             self._tell(line=own.line, waited=own.waited)
             return

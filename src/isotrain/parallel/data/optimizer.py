@@ -22,7 +22,7 @@ from isotrain.precision.policy import Policy
 from isotrain.sharding.sharded import Sharded, local_elements
 from isotrain.sharding.spread import Spread
 from isotrain.sharding.wrapper import Function
-from isotrain.torch_internals import without_modes
+from isotrain.torch_internals import step_hooks_outside, without_modes
 
 # These update each element from that element alone, so any part of a parameter can be stepped.
 _ELEMENTWISE = (
@@ -99,6 +99,13 @@ class ParallelOptimizer:
                 f"{name} works on all parameters as one vector, so it cannot be sharded. Use a "
                 "layout with zero=0, and without tp, pp or ep."
             )
+        halved = any(slot.compute_dtype != slot.dtype for slot in self._store.slots)
+        wraps = any(isinstance(value, optim.Optimizer) for value in vars(self.optimizer).values())
+        if wraps and (cut or (self.shards and layout.dp != 1) or halved):
+            raise IsotrainError(
+                f"{name} wraps another optimizer, whose state cannot be sharded. Use a layout with "
+                "zero=0, without tp, pp or ep, and float32 weights."
+            )
         if isinstance(self.optimizer, optim.LBFGS) and self._run.policy.scaler is not None:
             raise IsotrainError(f"{name} cannot skip a step when fp16 overflows. Use bf16 or fp32.")
         if self._offload is not None and not self._elementwise:
@@ -130,14 +137,19 @@ class ParallelOptimizer:
                     # Schedulers warn if they are stepped before their optimizer ever was.
                     self.optimizer._opt_called = True  # type: ignore[attr-defined]
                     return loss
-                with self._standing_in() as (stepped, originals):
-                    if self._offload is None:
-                        self._inner_step(**kwargs)
-                    else:
-                        self._offload.step(self._inner_step, originals)
-                self._store.publish(dict.fromkeys(slot.bucket for slot in stepped))
+                with step_hooks_outside(self.optimizer):
+                    self._update(**kwargs)
         self._run.after_step(self)
         return loss
+
+    def _update(self, **kwargs: Any) -> None:
+        assert self._store is not None
+        with self._standing_in() as (stepped, originals):
+            if self._offload is None:
+                self._inner_step(**kwargs)
+            else:
+                self._offload.step(self._inner_step, originals)
+        self._store.publish(dict.fromkeys(slot.bucket for slot in stepped))
 
     def _spread(self, parameter: Tensor) -> tuple[Slot, Spread] | None:
         """How the optimizer's work on a parameter is divided, if it is."""

@@ -25,6 +25,7 @@ from isotrain.sharding.spread import Spread
 from isotrain.sharding.wrapper import Function, Wrapper
 from isotrain.torch_internals import (
     foreach,
+    has_gradient_hooks,
     make_wrapper,
     run_backward,
     tree_map_only,
@@ -197,6 +198,15 @@ class Reducer:
                 )
             if slot is not None:
                 arrivals[slot] = number
+                if has_gradient_hooks(leaf)[0] and (
+                    self._mesh.data.size > 1 or self._mesh.layout.micro > 1
+                ):
+                    self._warn(
+                        "gradient hook",
+                        f"The hook on {slot.name!r} sees the gradient of some rows only, which is "
+                        "right only if it is linear, like a mask. Change p.grad after "
+                        "engine.backward instead.",
+                    )
             elif isinstance(leaf, nn.Parameter) and self._mesh.job.size > 1:
                 self._warn(
                     "unprepared parameter",

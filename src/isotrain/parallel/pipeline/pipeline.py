@@ -102,7 +102,7 @@ class Pipeline(Holder):
     def _in_parts(self, forward: Forward, arguments: Any, rows: int, count: int) -> Any:
         batch = self._batch
         assert batch.share is not None
-        whole = batch.share.with_rows(rows)
+        whole = batch.share.with_rows(nests.tensors(arguments), rows)
         randomness, results, parts = batch.randomness.snapshot(), [], []
         for selection, part in (whole.part(index, count) for index in range(count)):
 
@@ -117,7 +117,7 @@ class Pipeline(Holder):
             self.reached = 0
             with batch.working_on(part, in_parts=True):
                 results.append(forward(*args, **kwargs))
-                batch.mark(results[-1], part)
+                batch.mark_output(results[-1], part)
             parts.append(part)
         with without_modes():
             return outputs.merge(results, parts, whole)
