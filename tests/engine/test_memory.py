@@ -18,7 +18,12 @@ def live_bytes():
     with torch._C.DisableTorchFunction():
         plain = [x for x in gc.get_objects() if type(x) in (torch.Tensor, nn.Parameter)]
         storages = [x.untyped_storage() for x in plain if not x.is_meta]
-        return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+    total = end = 0
+    # Storages may overlap: a weight is a window onto its bucket.
+    for start, size in sorted((storage.data_ptr(), storage.nbytes()) for storage in storages):
+        total += max(start + size - max(start, end), 0)
+        end = max(end, start + size)
+    return total
 
 
 def stack():
