@@ -5,7 +5,7 @@ import sys
 import typer
 
 from isotrain import __version__
-from isotrain.cli import ckpt, config, env, launch, train
+from isotrain.cli import ckpt, config, env, launch, plan, train, verify
 from isotrain.errors import InputError, IsotrainError
 
 app = typer.Typer(
@@ -15,7 +15,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command("launch", cls=launch.Command)(launch.command)
+app.command("verify", cls=launch.Command)(verify.command)
 app.command("env")(env.command)
+app.command()(plan.plan)
 app.command()(train.train)
 app.add_typer(ckpt.app, name="ckpt")
 app.add_typer(config.app, name="config")

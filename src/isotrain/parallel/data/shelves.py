@@ -14,6 +14,7 @@ from torch import Tensor
 
 from isotrain import environment
 from isotrain.errors import InputError, IsotrainError
+from isotrain.formats.raw import as_bytes
 
 # The file is mapped this much at a time. Only what is handed out takes room on the disk.
 _WINDOW = 1 << 30
@@ -81,7 +82,7 @@ class DiskShelf(Shelf):
         except OSError as error:
             raise IsotrainError(self._trouble(error)) from None
         # A storage of its own, since pickling or copying a tensor takes its whole storage along.
-        tensor = torch.frombuffer(memoryview(self._free[:size].numpy()), dtype=dtype)
+        tensor = torch.frombuffer(as_bytes(self._free[:size]), dtype=dtype)
         self._free = self._free[_round_up(size, 64) :]
         return tensor
 
@@ -108,7 +109,7 @@ class DiskShelf(Shelf):
     def _transfer(self, call: Callable[..., int], kept: Tensor, value: Tensor) -> None:
         if not len(kept):
             return
-        buffer, offset = memoryview(value.view(torch.uint8).numpy()), self._offset(kept)
+        buffer, offset = as_bytes(value), self._offset(kept)
         try:
             while buffer:
                 done = call(self._file.fileno(), [buffer], offset)

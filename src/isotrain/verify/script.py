@@ -1,0 +1,75 @@
+"""One process of a verified run: `python -m isotrain.verify.script ORDERS SCRIPT ...`."""
+
+import contextlib
+import json
+import random
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+import isotrain.engine
+from isotrain import environment
+from isotrain.checkpoint import Checkpointer
+from isotrain.errors import WarnOnce
+from isotrain.launch.rank import run_main
+from isotrain.verify.fence import fence
+from isotrain.verify.journal import REFERENCE
+from isotrain.verify.overlay import Overlay
+from isotrain.verify.watched import WatchedEngine, Witness
+
+
+def main(orders: dict[str, Any], command: list[str]) -> dict[str, Any]:
+    folder, rank = Path(orders["folder"]), environment.membership().rank
+    name = REFERENCE if orders["is_reference"] else f"rank-{rank}"
+    WatchedEngine.witness = witness = Witness(folder, name, orders["steps"], orders["layout"])
+    isotrain.engine.Engine = WatchedEngine  # type: ignore[misc]
+    _hear_warnings(witness)
+    _protect_files(folder, folder / ("first" if orders["is_reference"] else "second"))
+    # A script without a seed must still start both runs alike. Other ranks start otherwise, as
+    # they would in a real job.
+    for seed in (random.seed, np.random.seed, torch.manual_seed):
+        seed(rank)
+    return run_main(command)
+
+
+def _hear_warnings(witness: Witness) -> None:
+    """Even those that the script filters out."""
+    warn, heard = WarnOnce.__call__, set()
+
+    def noted(self: WarnOnce, topic: str, message: str) -> None:
+        if topic not in heard:
+            heard.add(topic)
+            witness.note("warning", message=message)
+        warn(self, topic, message)
+
+    WarnOnce.__call__ = noted  # type: ignore[method-assign]
+
+
+def _protect_files(folder: Path, own: Path) -> None:
+    def skip_save(_: Checkpointer, target: Path, *settings: Any) -> None:
+        target.mkdir(parents=True, exist_ok=True)
+
+    Checkpointer._save = skip_save  # type: ignore[method-assign, assignment]
+    sys.dont_write_bytecode = True
+    tempfile.tempdir = None
+    environment.export(
+        {"TMPDIR": folder, "WANDB_MODE": "disabled", "MLFLOW_TRACKING_URI": f"sqlite:///{own}.db"}
+    )
+    environment.export(
+        {"TORCHINDUCTOR_CACHE_DIR": folder / "compiled", "TRITON_CACHE_DIR": folder / "triton"}
+    )
+    # A cache around the script's own folder would leave that folder open.
+    caches = [path for path in environment.cache_folders() if not Path.cwd().is_relative_to(path)]
+    for cache in caches:
+        with contextlib.suppress(OSError):
+            cache.mkdir(parents=True, exist_ok=True)
+    fence([folder, *caches, Path("/dev"), Path("/proc")])
+    Overlay(own, [folder, *caches]).install()
+
+
+if __name__ == "__main__":
+    _globals = main(json.loads(sys.argv[1]), sys.argv[2:])
