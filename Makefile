@@ -1,7 +1,7 @@
 # Each target makes its own virtual environment from the pinned versions in requirements/.
 PYTHON ?= python3
 
-.PHONY: demo test quick lint bench gpu
+.PHONY: demo test quick lint bench
 .PRECIOUS: .venv-%/ready
 
 demo: .venv-demo/ready
@@ -21,9 +21,6 @@ lint: .venv-test/ready
 
 bench: .venv-bench/ready
 	PATH="$(CURDIR)/.venv-bench/bin:$$PATH" python benchmarks/all.py $(ARGS)
-
-# Ranks take a GPU each where there are enough, so this is the check for a GPU machine.
-gpu: test bench
 
 .venv-%/ready: requirements/%.in requirements/pins.txt pyproject.toml
 	$(PYTHON) -m venv .venv-$*

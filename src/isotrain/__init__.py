@@ -10,8 +10,8 @@ if TYPE_CHECKING:
     from isotrain.config import Precision
     from isotrain.engine import Engine
     from isotrain.launch.notebook import notebook_launcher
-    from isotrain.trainer.loop import Trainer
     from isotrain.tracking import Tracker, get_logger
+    from isotrain.trainer.loop import Trainer
 
 __version__ = "0.1.0"
 __all__ = [
@@ -20,9 +20,9 @@ __all__ = [
     "IsotrainError",
     "IsotrainWarning",
     "Layout",
-    "Trainer",
     "Precision",
     "Tracker",
+    "Trainer",
     "get_logger",
     "notebook_launcher",
 ]

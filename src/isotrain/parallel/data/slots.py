@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
+from torch.utils.dlpack import from_dlpack
 
 from isotrain.runtime.group import FINISHED, Group, Pending
 from isotrain.runtime.mesh import DATA_AXES, Mesh
@@ -142,7 +143,7 @@ class Bucket:
         """A slot's piece. It has a version counter of its own, which gathering leaves alone."""
         piece = self.whole[slot.within_bucket].view(slot.piece_shape)
         # torch.cond refuses weights that share a storage, which only `free` needs them to.
-        return piece.data if self.transient or not slot.size else torch.from_dlpack(piece)
+        return piece.data if self.transient or not slot.size else from_dlpack(piece)
 
     def store(self, slot: Slot, value: Tensor) -> None:
         """Keep this rank's part of a parameter's whole value."""
