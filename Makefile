@@ -1,11 +1,13 @@
 # Each target makes its own virtual environment from the pinned versions in requirements/.
 PYTHON ?= python3
+# Two ranks need two GPUs, or none.
+DEVICE = $(shell [ "$$(nvidia-smi -L 2>/dev/null | grep -c ^GPU)" -ge 2 ] || echo ISOTRAIN_DEVICE=cpu)
 
 .PHONY: demo test quick lint bench
 .PRECIOUS: .venv-%/ready
 
 demo: .venv-demo/ready
-	.venv-demo/bin/isotrain launch -n 2 examples/finetune_lm.py $(ARGS)
+	$(DEVICE) .venv-demo/bin/isotrain launch -n 2 examples/finetune_lm.py $(ARGS)
 
 test: .venv-test/ready
 	.venv-test/bin/pytest $(ARGS)
@@ -20,7 +22,7 @@ lint: .venv-test/ready
 	.venv-test/bin/lint-imports
 
 bench: .venv-bench/ready
-	PATH="$(CURDIR)/.venv-bench/bin:$$PATH" python benchmarks/all.py $(ARGS)
+	$(DEVICE) PATH="$(CURDIR)/.venv-bench/bin:$$PATH" python benchmarks/all.py $(ARGS)
 
 .venv-%/ready: requirements/%.in requirements/pins.txt pyproject.toml
 	$(PYTHON) -m venv .venv-$*
