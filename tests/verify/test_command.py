@@ -18,12 +18,13 @@ SCRIPT = str(Path(__file__).with_name("script.py"))
 
 @pytest.fixture
 def verify(tmp_path, monkeypatch):
-    (tmp_path / "project").mkdir()
-    monkeypatch.chdir(tmp_path / "project")
-    scratch = functools.partial(tempfile.TemporaryDirectory, dir=tmp_path)
-    monkeypatch.setattr(tempfile, "TemporaryDirectory", scratch)
-    yield lambda *words: CliRunner().invoke(app, ["verify", *words], catch_exceptions=False)
-    assert list(tmp_path.iterdir()) == [tmp_path / "project"]
+    monkeypatch.chdir(tmp_path)
+    # Not under tmp_path, which is too long for the sockets of a loader's workers.
+    with tempfile.TemporaryDirectory() as scratch:
+        inside = functools.partial(tempfile.TemporaryDirectory, dir=scratch)
+        monkeypatch.setattr(tempfile, "TemporaryDirectory", inside)
+        yield lambda *words: CliRunner().invoke(app, ["verify", *words], catch_exceptions=False)
+        assert list(Path(scratch).iterdir()) == []
 
 
 def contents(folder):
