@@ -74,6 +74,7 @@ class PreparedLoader(DataLoader[Any]):
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         # A sampler draws when it is opened, or else for its first batch: both states are kept.
         with without_modes():
+            self._progress.between_steps()
             if self._loaded is None:
                 this = _Pass({**self._own_state(), "opened": streams.get_states(self._host)})
                 items = self._source.epoch(Start(passing=lambda: self._noting(this, "first")))

@@ -24,7 +24,7 @@ def command(
     config: Annotated[Path | None, typer.Option(help="A config file, as for launch.")] = None,
     tolerance: Annotated[float | None, typer.Option(
         help="The relative difference that counts as rounding.",
-        show_default="by precision: 5e-3 in float32")] = None,
+        show_default="by precision: 1e-3 in float32")] = None,
     module: Annotated[bool, typer.Option("-m", "--module", help="SCRIPT is a module.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:

@@ -19,6 +19,7 @@ from isotrain.launch.rank import run_main
 from isotrain.verify.fence import fence
 from isotrain.verify.journal import REFERENCE
 from isotrain.verify.overlay import Overlay
+from isotrain.verify.softmax import WideCrossEntropy
 from isotrain.verify.watched import WatchedEngine, Witness
 
 
@@ -33,7 +34,8 @@ def main(orders: dict[str, Any], command: list[str]) -> dict[str, Any]:
     # they would in a real job.
     for seed in (random.seed, np.random.seed, torch.manual_seed):
         seed(rank)
-    return run_main(command)
+    with WideCrossEntropy():
+        return run_main(command)
 
 
 def _hear_warnings(witness: Witness) -> None:

@@ -14,7 +14,7 @@ Journal = dict[Key, Entry]
 # The relative difference that rounding explains, by the coarsest format that a run computes in.
 # In float32, a softmax over a large vocabulary alone moves gradients by several 1e-4. float64 gets
 # no less than it does because many models compute their softmax or their loss in float32.
-_ROUNDING = {"float64": 1e-5, "fp32": 5e-3, "fp16": 2e-2, "bf16": 1e-1, "fp8": 3e-1}
+_ROUNDING = {"float64": 1e-5, "fp32": 1e-3, "fp16": 2e-2, "bf16": 1e-1, "fp8": 3e-1}
 _FORMATS = {"float32": "fp32", "complex64": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 # A loss is a mean, in which rounding mostly cancels. Near zero it has no scale of its own.
 _LOSS_SHARE, _SMALL_LOSS = 0.1, 0.01
