@@ -2,6 +2,8 @@
 PYTHON ?= python3
 # Two ranks need two GPUs, or none.
 DEVICE = $(shell [ "$$(nvidia-smi -L 2>/dev/null | grep -c ^GPU)" -ge 2 ] || echo ISOTRAIN_DEVICE=cpu)
+# The tests start hundreds of processes, which would each compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test quick lint bench
 .PRECIOUS: .venv-%/ready
@@ -10,7 +12,7 @@ demo: .venv-demo/ready
 	$(DEVICE) .venv-demo/bin/isotrain launch -n 2 examples/finetune_lm.py $(ARGS)
 
 test: .venv-test/ready
-	.venv-test/bin/pytest $(ARGS)
+	.venv-test/bin/pytest -n 2 --dist loadfile $(ARGS)
 
 quick: .venv-test/ready
 	.venv-test/bin/pytest -m quick $(ARGS)

@@ -1,15 +1,25 @@
 """What the fork server imports once, so that no rank has to."""
 
+import gc
 import importlib
 
+import torch
+
+from isotrain.torch_internals import fake_tensors
+
+FAMILIES = ("bert", "gpt2", "llama", "mixtral", "vit")
+OURS = ("accelerate", "engine", "models", "optim", "parallel.tensor", "planner", "trainer.loop")
+
 for name in (
-    "torch._dynamo",  # every optimizer imports it
-    "pytest",
-    "hypothesis",
-    "tests.harness",
-    "transformers.models.gpt2.modeling_gpt2",
-    "transformers.models.llama.modeling_llama",
-    "peft",
-    "isotrain.engine",
+    *("pytest", "hypothesis", "peft", "tests.harness", "tests.cases"),
+    *(f"transformers.models.{family}.modeling_{family}" for family in FAMILIES),
+    *(f"isotrain.{package}" for package in OURS),
 ):
     importlib.import_module(name)
+
+# torch imports much of what fake tensors need on their first use.
+with fake_tensors():
+    torch.ones(2, 2).matmul(torch.ones(2, 2)).softmax(0)
+
+# Otherwise each rank's first collection would copy every page of the server's objects.
+gc.freeze()
