@@ -3,7 +3,8 @@
     python benchmarks/steps.py [RACE ...] [--turns 5] [--chart FILE.svg]
 
 The contenders of a race stay alive and take turns, so that drift in the machine's speed falls on
-all alike. The first turn warms up and is not counted. All must reach the same loss.
+all alike. The first two turns, in which DDP rebuilds its buckets and the heaps grow, are not
+counted. All must reach the same loss.
 """
 
 import argparse
@@ -21,7 +22,7 @@ from socket import setdefaulttimeout
 from chart import bar_chart
 from workloads import WORKLOADS
 
-RANKS, PATIENCE = 2, 900
+RANKS, WARM_UP, PATIENCE = 2, 2, 900
 PEERS = {
     "accelerate": "Accelerate",
     "ddp": "tuned DDP",
@@ -59,7 +60,7 @@ class Contender:
         address = str(Path(folder) / f"{self.workload}-{self.name}")
         self.listener = stack.enter_context(Listener(address))
         self.log = Path(f"{address}.log")
-        steps = (turns + 1) * WORKLOADS[self.workload].steps_a_turn
+        steps = (turns + WARM_UP) * WORKLOADS[self.workload].steps_a_turn
         environment = dict(
             os.environ, GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo"
         )
@@ -130,7 +131,7 @@ def race(name, turns):
             contender.start(folder, turns, stack)
         for contender in contenders:
             contender.connect()
-        for turn in range(turns + 1):
+        for turn in range(turns + WARM_UP):
             limits.append(max(base.ask("limit")))
             for contender in contenders[:: -1 if turn % 2 else 1]:
                 contender.take_turn()
@@ -141,15 +142,16 @@ def race(name, turns):
         same_work = contender.workload == base.workload
         if same_work and abs(contender.loss - base.loss) > 1e-3:
             sys.exit(f"{contender.label} reached a loss of {contender.loss}, not {base.loss}.")
-        seconds = contender.seconds[1:]
-        relative = [own / first for own, first in zip(seconds, base.seconds[1:], strict=True)]
+        seconds = contender.seconds[WARM_UP:]
+        relative = [own / first for own, first in zip(seconds, base.seconds[WARM_UP:], strict=True)]
         share = statistics.median(
-            limit / own for limit, own in zip(limits[1:], seconds, strict=True)
+            limit / own for limit, own in zip(limits[WARM_UP:], seconds, strict=True)
         )
         cells = [contender.workload, contender.label, f"{statistics.median(seconds):.2f}"]
         cells += ["1" if contender is base else spread(relative, ".2f"), f"{peak / 1e6:,.0f}"]
         cells += [f"{share:.0%}" if same_work else "", f"{contender.loss:.4f}"]
         print("|", " | ".join(cells), "|", flush=True)
+        print("  each turn:", *(f"{s:.2f}" for s in contender.seconds), file=sys.stderr)
         if contender.name in PEERS:
             ratios[f"{base.workload}, {base.name}: against {contender.label}"] = statistics.median(
                 relative
