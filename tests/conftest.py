@@ -4,4 +4,4 @@ import os
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 # Most tests start more ranks than a machine has GPUs.
-os.environ.setdefault("ISOTRAIN_DEVICE", "cpu")
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
