@@ -8,7 +8,8 @@ import torch
 from isotrain.torch_internals import fake_tensors
 
 FAMILIES = ("bert", "gpt2", "llama", "mixtral", "vit")
-OURS = ("accelerate", "engine", "models", "optim", "parallel.tensor", "planner", "trainer.loop")
+# Not the Engine's clients, which verify must import after it has replaced the Engine.
+OURS = ("engine", "models", "optim", "parallel.tensor", "planner")
 
 for name in (
     *("pytest", "hypothesis", "peft", "tests.harness", "tests.cases"),
