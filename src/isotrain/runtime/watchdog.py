@@ -60,6 +60,7 @@ class Watchdog:
         mates = [n for n, peer in enumerate(peers) if peer.host == peers[rank].host]
         neighbours = {mates[0], mates[(mates.index(rank) + 1) % len(mates)]} - {rank}
         self._seen_running = dict.fromkeys(neighbours, 0.0)
+        self._seen_stopped: set[int] = set()
         self._waits: dict[int, float] = {}
         self._clock = 0.0
         self._slow: str | None = None
@@ -154,11 +155,15 @@ class Watchdog:
         if messages is None:
             self._selector.unregister(self._links[sender].socket)
             self._links.pop(sender).socket.close()
-            if peer.farewell is None:
+            if peer.farewell is None and sender in self._seen_stopped:
+                # Another rank found it frozen a moment sooner, and ended it.
+                self._condemn_frozen(sender)
+            elif peer.farewell is None:
                 # A host that stopped answering has already had its time.
                 delay = max(self._frozen_after - silence, _LAST_WORDS)
                 self._condemn(f"rank {sender} died, or its host was lost.", delay)
         for message in messages or ():
+            self._seen_stopped.discard(sender)
             if "verdict" in message:
                 self._condemn(message["verdict"], message["delay"])
             elif "left" in message:
@@ -196,8 +201,10 @@ class Watchdog:
             peer = self._peers[rank]
             if peer.farewell or not host.is_stopped(peer.pid):
                 self._seen_running[rank] = self._clock
-            elif self._clock - seen > self._frozen_after:
-                self._condemn(f"rank {rank} is frozen: its process has been stopped.", _LAST_WORDS)
+                continue
+            self._seen_stopped.add(rank)
+            if self._clock - seen > self._frozen_after:
+                self._condemn_frozen(rank)
                 # It could act on no gentler signal, and its launcher would wait for it.
                 with contextlib.suppress(OSError):
                     os.kill(peer.pid, signal.SIGKILL)
@@ -209,6 +216,9 @@ class Watchdog:
         for rank in list(self._links):
             if self._peers[rank].host not in heard:
                 self._condemn(f"rank {rank} is frozen: its host does not answer.", _LAST_WORDS)
+
+    def _condemn_frozen(self, rank: int) -> None:
+        self._condemn(f"rank {rank} is frozen: its process has been stopped.", _LAST_WORDS)
 
     def _condemn(self, verdict: str, delay: float) -> None:
         """The first verdict stands, and ends every rank that is still there after `delay`."""
