@@ -55,15 +55,25 @@ def run_backward(
     inputs: Sequence[Tensor] = (),
 ) -> None:
     """`torch.autograd.backward`, except that function modes stay on for recomputation."""
-    _engine_run_backward(
-        tuple(roots),
-        tuple(gradients),
-        retain_graph,
-        False,
-        tuple(inputs),
-        allow_unreachable=True,
-        accumulate_grad=True,
-    )
+    with backward_on_this_thread():
+        _engine_run_backward(
+            tuple(roots),
+            tuple(gradients),
+            retain_graph,
+            False,
+            tuple(inputs),
+            allow_unreachable=True,
+            accumulate_grad=True,
+        )
+
+
+def backward_on_this_thread() -> Any:
+    """Inside, autograd runs its nodes one at a time, in falling order of their sequence numbers.
+
+    Left alone, it gives a GPU's nodes to another thread, which can overtake the host's. Ranks would
+    then reach their collectives in different orders, and free weights that are still needed.
+    """
+    return torch.autograd.set_multithreading_enabled(False)
 
 
 def function_modes() -> list[TorchFunctionMode]:

@@ -19,8 +19,10 @@ def mix(*parts: int | bytes | str) -> int:
 
 
 def torch_generators(device: torch.device) -> list[torch.Generator]:
-    on_device = [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
-    return [torch.default_generator, *on_device]
+    if device.type == "cpu":
+        return [torch.default_generator]
+    module = torch.get_device_module(device)
+    return [torch.default_generator, module.default_generators[device.index]]
 
 
 def all_generators(device: torch.device) -> list[Any]:

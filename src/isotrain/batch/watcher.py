@@ -31,6 +31,7 @@ from isotrain.errors import IsotrainError
 from isotrain.nn.functional import batch_counts, batch_mean
 from isotrain.sharding.wrapper import OWN, Function, Wrapper, operation_name
 from isotrain.torch_internals import (
+    backward_on_this_thread,
     function_modes,
     in_backward,
     never_compile_alone,
@@ -275,9 +276,9 @@ class Watcher(TorchFunctionMode):
         shares = [term.share for term in terms if term.share] + [scan(args, kwargs)[0]]
         share = next((found for found in shares if isinstance(found, Share)), None)
         self.batch.before_autograd()
-        result = (
-            self._look_inside(func, args, kwargs) if self._exact_random else func(*args, **kwargs)
-        )
+        with backward_on_this_thread():
+            inside = self._exact_random
+            result = self._look_inside(func, args, kwargs) if inside else func(*args, **kwargs)
         if share is not None and (averaged or any(isinstance(x, nn.Parameter) for x in inputs)):
             share = share.doubting(
                 f"torch.autograd.grad at {site()} gives the gradient over this rank's rows only. "

@@ -44,16 +44,14 @@ class Plan:
 
     def detach(self) -> None:
         """Copy the data to the host, so that training may go on."""
-        # One allocation goes back to the system when it is freed; many small ones may not.
+        # One allocation goes back to the system when it is freed; many small ones may not. Nor
+        # would pinned memory, which torch caches and rounds up to a power of two.
         sizes = [-(-box.nbytes // 16) * 16 for _, _, box in self.parts]
-        pinned = any(box.is_cuda for _, _, box in self.parts)
-        buffer = torch.empty(sum(sizes), dtype=torch.uint8, device="cpu", pin_memory=pinned)
+        buffer = torch.empty(sum(sizes), dtype=torch.uint8, device="cpu")
         copies = []
         for (name, offset, box), room in zip(self.parts, buffer.split(sizes), strict=False):
             copy = room[: box.nbytes].view(box.dtype).view(box.shape)
-            copies.append((name, offset, copy.copy_(box, non_blocking=True)))
-        if pinned:
-            torch.cuda.current_stream().synchronize()
+            copies.append((name, offset, copy.copy_(box)))
         self.parts = copies
 
 

@@ -105,8 +105,8 @@ class _Generators:
             "numpy": np.random.get_state(legacy=False),
             "python": (version, np.array(words, dtype=np.uint32), gaussian),
         }
-        if self.device.type == "cuda":
-            state["cuda"] = torch.cuda.get_rng_state(self.device)
+        if (kind := self.device.type) != "cpu":
+            state[kind] = torch.get_device_module(kind).get_rng_state(self.device)
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -114,5 +114,5 @@ class _Generators:
         np.random.set_state(state["numpy"])
         version, words, gaussian = state["python"]
         random.setstate((version, tuple(words.tolist()), gaussian))
-        if self.device.type == "cuda" and "cuda" in state:
-            torch.cuda.set_rng_state(state["cuda"], self.device)
+        if (kind := self.device.type) in state:
+            torch.get_device_module(kind).set_rng_state(state[kind], self.device)

@@ -46,8 +46,8 @@ class Trial:
             engine.wait_for_everyone()
             start = time.perf_counter()
             step()
-            if engine.device.type == "cuda":
-                torch.cuda.synchronize(engine.device)
+            if engine.device.type != "cpu":
+                torch.accelerator.synchronize(engine.device)
             times.append(time.perf_counter() - start)
         own = statistics.median(times[_WARM_UP:])
         return float(max(engine.mesh.host_world.gather_objects(own)))

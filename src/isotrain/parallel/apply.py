@@ -269,6 +269,7 @@ class Parallelism:
             for p in prepared.all_parameters():
                 if self.store.slot_of(p) is None and not p.is_meta:
                     p.data = from_first_rank(p, self.mesh)
+        prepared.move_to(self.mesh.device)
         return prepared
 
     def adopt_loose_parameters(self) -> None:

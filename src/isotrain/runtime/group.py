@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from isotrain.runtime import objects
 from isotrain.runtime.shm.backend import SharedMemoryGroup
 from isotrain.runtime.watchdog import Watchdog
 
@@ -19,6 +20,8 @@ from isotrain.runtime.watchdog import Watchdog
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 _OPERATIONS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
+# A tensor, and the index of the peer that it goes to or comes from.
+Message = tuple[Tensor, int]
 
 
 class Pending(Protocol):
@@ -38,19 +41,18 @@ FINISHED = _Finished()
 @dataclass
 class _Watched:
     group: Group
-    work: Pending | None
+    works: list[dist.Work]
 
     def wait(self) -> None:
         # gloo hangs if a send or a receive is waited for twice.
-        if self.work is not None:
-            self.group.call(self.work.wait)
-        self.work = None
+        while self.works:
+            self.group.call(self.works.pop(0).wait)
+            self.group.watch_device()
 
 
 def is_done(pending: Pending) -> bool:
     """Whether a wait would return at once. gloo does not say until it has been waited for."""
-    work = pending.work if isinstance(pending, _Watched) else None
-    return work is None or (isinstance(work, dist.Work) and work.is_completed())
+    return not isinstance(pending, _Watched) or all(w.is_completed() for w in pending.works)
 
 
 @dataclass(eq=False)
@@ -58,6 +60,7 @@ class Group:
     """Some ranks, of which this one is `ranks[index]`. Peers are named by their index.
 
     `traffic` counts the bytes that this rank sends, under the group's name, as a ring would.
+    `device` is the accelerator that runs the collectives, or None if the host does.
     """
 
     name: str
@@ -66,6 +69,10 @@ class Group:
     process_group: dist.ProcessGroup | None
     traffic: Counter[str]
     watchdog: Watchdog | None = None
+    device: torch.device | None = None
+
+    def __post_init__(self) -> None:
+        self._event: torch.Event | None = None
 
     @property
     def size(self) -> int:
@@ -93,7 +100,8 @@ class Group:
         if self.size == 1:
             return self.all_gather(part, whole)
         self._count(part.nbytes * (self.size - 1), whole, part)
-        tensors = (part.view(-1), whole.view(-1))
+        # Unlike its other collectives, torch leaves this one's complex numbers to the backend.
+        tensors = (x.view(-1).view(x.dtype.to_real()) for x in (part, whole))
         return self._start(
             _reduce_scatter, *tensors, dist.ReduceOp.SUM, self.process_group, not wait
         )
@@ -107,14 +115,14 @@ class Group:
         received = sent.new_empty((sum(received_rows), *sent.shape[1:]))
         self._count(sent.nbytes - sent[: sent_rows[self.index]].nbytes, sent)
         rows = (list(received_rows), list(sent_rows))
-        self.call(dist.all_to_all_single, received, sent, *rows, self.process_group)
+        self._start(dist.all_to_all_single, received, sent, *rows, self.process_group)
         return received
 
     def broadcast(self, tensor: Tensor, source: int = 0) -> None:
         """Give every rank the `tensor` of rank `source`."""
         if self.size > 1:
             self._count(tensor.nbytes * (self.size - 1) * (self.index == source), tensor)
-            self.call(dist.broadcast, tensor, self.ranks[source], self.process_group)
+            self._start(dist.broadcast, tensor, self.ranks[source], self.process_group)
 
     def send(self, tensor: Tensor, peer: int) -> Pending:
         """Start to send. Keep `tensor` unchanged until the result has been waited for."""
@@ -125,6 +133,27 @@ class Group:
         """Start to receive the next tensor that `peer` sends."""
         self._count(0, tensor)
         return self._start(dist.irecv, tensor, self.ranks[peer], self.process_group)
+
+    def send_receive(
+        self, sends: Sequence[Message] = (), receives: Sequence[Message] = ()
+    ) -> Pending:
+        """Start sends and receives that make progress together. Keep the tensors until the wait.
+
+        Under NCCL a send ends only when it is received, and may hold up all later work. So ranks
+        that send to each other do it in one call, and all order their calls alike. Every rank of
+        the group takes part in its first collective, also if that is this one.
+        """
+        calls: list[tuple[Any, Tensor, int]] = [(dist.isend, *message) for message in sends]
+        calls += [(dist.irecv, *message) for message in receives]
+        # A backend that starts them one by one then connects the pairs in one order everywhere.
+        calls.sort(key=lambda call: call[2])
+        self._count(sum(tensor.nbytes for tensor, _ in sends), *(call[1] for call in calls))
+        batch = [
+            dist.P2POp(call, tensor, self.ranks[peer], self.process_group)
+            for call, tensor, peer in calls
+            if tensor.numel()
+        ]
+        return self._start(dist.batch_isend_irecv, batch) if batch else FINISHED
 
     def barrier(self) -> None:
         """Wait until every rank is here."""
@@ -145,17 +174,19 @@ class Group:
 
     def gather_objects(self, value: Any) -> list[Any]:
         """Every rank's picklable `value`, in rank order."""
-        values = [value] * self.size
-        if self.size > 1:
-            self.call(dist.all_gather_object, values, value, self.process_group)
-        return values
+        if self.size == 1:
+            return [value]
+        messages = [b""] * self.size
+        self.call(dist.all_gather_object, messages, objects.dumps(value), self.process_group)
+        return [objects.loads(message) for message in messages]
 
     def broadcast_object(self, value: Any) -> Any:
         """The first rank's picklable `value`."""
-        values = [value]
-        if self.size > 1:
-            self.call(dist.broadcast_object_list, values, self.ranks[0], self.process_group)
-        return values[0]
+        if self.size == 1:
+            return value
+        messages = [objects.dumps(value) if self.index == 0 else b""]
+        self.call(dist.broadcast_object_list, messages, self.ranks[0], self.process_group)
+        return value if self.index == 0 else objects.loads(messages[0])
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Call something that waits for this group's ranks, under the watchdog's eye."""
@@ -163,9 +194,22 @@ class Group:
             return function(*arguments)
         return self.watchdog.watch(self.ranks, function, *arguments)
 
-    def _start(self, collective: Callable[..., Pending | None], *arguments: Any) -> Pending:
-        work = self.call(collective, *arguments)
-        return FINISHED if work is None else _Watched(self, work)
+    def watch_device(self, works: Sequence[dist.Work] = ()) -> None:
+        """Show the watchdog what the device has yet to finish: NCCL's calls only queue it."""
+        if self.device is None or self.watchdog is None:
+            return
+        if works:
+            self.watchdog.watch_queued(self, self.ranks, works[-1].is_completed)
+            return
+        self._event = self._event or torch.Event(self.device)
+        self._event.record()
+        self.watchdog.watch_queued(self, self.ranks, self._event.query)
+
+    def _start(self, collective: Callable[..., Any], *arguments: Any) -> Pending:
+        started = self.call(collective, *arguments) or []
+        works = started if isinstance(started, list) else [started]
+        self.watch_device(works)
+        return _Watched(self, works) if works else FINISHED
 
     def _count(self, sent: int, *tensors: Tensor) -> None:
         # gloo would silently reduce the gaps in a strided view.

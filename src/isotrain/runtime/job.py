@@ -24,9 +24,10 @@ from isotrain.runtime.watchdog import Peer, Watchdog
 
 Partition = tuple[tuple[int, ...], ...]
 
-_DEVICES = ("auto", "cpu", "cuda")
 # Ranks start at different times, however short a wait the user allows once they run.
 _TIME_TO_START = 120.0
+# torch aborts a process whose NCCL call times out. The watchdog goes first, and names the cause.
+_TIME_TO_EXPLAIN = 30.0
 
 
 class Job:
@@ -50,9 +51,9 @@ class Job:
         self.local_rank, self.local_size = member.local_rank, member.local_size
         if self._is_real:
             self._meet_peers(member)
-        if device_type == "cuda":
-            self.device = torch.device("cuda", self._gpu_index(member))
-            torch.cuda.set_device(self.device)
+        if device_type != "cpu":
+            self.device = torch.device(device_type, self._gpu_index(member))
+            torch.accelerator.set_device_index(self.device)
         elif self._is_real and not environment.variable("OMP_NUM_THREADS"):
             # mpirun and srun leave every rank to think that it has the whole machine.
             share = max((os.cpu_count() or 1) // self.local_size, 1)
@@ -63,8 +64,8 @@ class Job:
         """What carries tensors between all the ranks: nccl, shm, gloo, or none for one rank."""
         if not self._is_real:
             return "none"
-        if self.device.type == "cuda":
-            return "nccl"
+        if self.device.type != "cpu":
+            return self._backend()
         assert self._everyone.process_group is not None
         return transport.transport_of(self._everyone.process_group)
 
@@ -98,11 +99,17 @@ class Job:
         same_place = self._pid == os.getpid() and self.device.type == device_type
         return same_place and self._world is dist.group.WORLD
 
+    def _backend(self) -> str:
+        if self.device.type == "cpu":
+            return transport.cpu_backend()
+        # Registering any backend for CUDA makes it torch's default.
+        kind = self.device.type
+        return "nccl" if kind == "cuda" else dist.get_default_backend_for_device(kind)
+
     def _make_world(self, member: Membership) -> None:
-        backend = "nccl" if self.device.type == "cuda" else transport.cpu_backend()
         patience = max(self.timeout, _TIME_TO_START)
         dist.init_process_group(
-            backend,
+            self._backend(),
             store=meeting.meet(member, patience),
             rank=member.rank,
             world_size=member.size,
@@ -142,8 +149,8 @@ class Job:
         backend: str | None
         if not self._is_real:
             backend = None
-        elif self.device.type == "cuda" and not host:
-            backend = "nccl"
+        elif self.device.type != "cpu" and not host:
+            backend, timeout = self._backend(), timeout + _TIME_TO_EXPLAIN
         elif self._world.bound_device_id is not None:
             # torch would then ask the new group for a GPU backend, which shared memory lacks.
             backend = "gloo"
@@ -158,9 +165,9 @@ class Job:
             self._everyone.barrier()
 
     def _gpu_index(self, member: Membership) -> int:
-        count = torch.cuda.device_count()
+        count = torch.accelerator.device_count()
         if self.size == 1 and member.launcher is None:
-            return torch.cuda.current_device()
+            return torch.accelerator.current_device_index()
         if self.local_rank < count:
             return self.local_rank
         # A scheduler may show each task its own GPU and no other.
@@ -205,10 +212,16 @@ def join(timeout: float | None = None, cpu: bool = False) -> Job:
 
 def _device_type(cpu: bool) -> str:
     wanted = "cpu" if cpu else (environment.setting("device") or "auto").strip().lower()
-    if wanted not in _DEVICES:
-        raise InputError(f"ISOTRAIN_DEVICE={wanted} is not valid. {suggest(wanted, _DEVICES)}")
-    if wanted != "cpu" and torch.cuda.is_available():
-        return "cuda"
+    if wanted == "cpu":
+        return wanted
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    found = accelerator.type if accelerator else "cpu"
+    if wanted == "auto":
+        # Other accelerators, such as Apple's, are untested, and are used only when named.
+        return found if found == "cuda" else "cpu"
+    if wanted == found:
+        return wanted
     if wanted == "cuda":
         raise InputError("The job was asked to run on GPUs, but torch finds none.")
-    return "cpu"
+    choices = dict.fromkeys(["auto", "cpu", "cuda", found])
+    raise InputError(f"ISOTRAIN_DEVICE={wanted} is not valid. {suggest(wanted, choices)}")

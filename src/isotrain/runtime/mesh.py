@@ -70,5 +70,7 @@ class Mesh:
             ranks = tuple(next(row for row in partition if self.job.rank in row))
             handle = self.job.process_group(partition, purpose, host) if width > 1 else None
             index = ranks.index(self.job.rank)
-            self._groups[key] = Group(name, ranks, index, handle, self.traffic, self.job.watchdog)
+            device = None if host or self.device.type == "cpu" else self.device
+            watchdog = self.job.watchdog
+            self._groups[key] = Group(name, ranks, index, handle, self.traffic, watchdog, device)
         return self._groups[key]

@@ -15,7 +15,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from isotrain import environment
 from isotrain.errors import IsotrainError, PeerError
@@ -42,6 +42,14 @@ class Peer:
     farewell: str | None = None
 
 
+class _Queued(NamedTuple):
+    """A group's latest collective on a device."""
+
+    since: float
+    ranks: Sequence[int]
+    is_done: Callable[[], bool]
+
+
 class Watchdog:
     """Watches over the waits that go through `watch`, and over the other ranks."""
 
@@ -62,6 +70,7 @@ class Watchdog:
         self._seen_running = dict.fromkeys(neighbours, 0.0)
         self._seen_stopped: set[int] = set()
         self._waits: dict[int, float] = {}
+        self._queued: dict[object, _Queued] = {}
         self._clock = 0.0
         self._slow: str | None = None
         self._slow_reported = False
@@ -93,6 +102,15 @@ class Watchdog:
         finally:
             self._waits.pop(thread, None)
 
+    def watch_queued(
+        self, group: object, ranks: Sequence[int], is_done: Callable[[], bool]
+    ) -> None:
+        """Count this rank as waiting for `ranks` until `is_done`, or the group's next collective.
+
+        The host gets stuck later, in some read from the device, where it cannot be interrupted.
+        """
+        self._queued[group] = _Queued(time.monotonic(), ranks, is_done)
+
     def leave(self, failure: BaseException | None = None) -> None:
         """Answer the last roll call: a rank that still needs this one will learn why it is gone."""
         if os.getpid() != self._pid or not self._thread.is_alive():
@@ -113,25 +131,58 @@ class Watchdog:
     def _explain(self, error: Exception, ranks: Sequence[int], start: float) -> Exception | None:
         now = time.monotonic()
         if "timed out" in str(error).lower() and self._verdict is None:
-            return IsotrainError(
-                f"rank {self._rank} timed out after {now - start:.0f} s. {self._slow or error}\n"
-                "To wait longer, pass Engine(timeout=SECONDS) or set ISOTRAIN_TIMEOUT."
-            )
+            return IsotrainError(self._timed_out(now - start, error))
         # The news may be a moment behind the error.
         while time.monotonic() < now + _LAST_WORDS / 2 and self._thread.is_alive():
             if self._verdict is not None:
                 return PeerError(self._verdict)
-            if gone := [rank for rank in ranks if self._peers[rank].farewell]:
-                calls = {rank: self._peers[rank].farewell for rank in gone}
-                calls[self._rank] = f"{self.latest_call or 'a collective'}, its call {self.calls}"
-                if not self.latest_call.endswith(line := user_line()):
-                    calls[self._rank] = f"a collective at {line}"
-                return PeerError(
-                    f"The ranks made different calls:{_listing(sorted(calls.items()))}\n"
-                    "Every rank must run the same number of steps, and make every Engine call."
-                )
+            if departure := self._departure(ranks, user_line()):
+                return PeerError(departure)
             time.sleep(0.02)
         return None
+
+    def _timed_out(self, seconds: float, cause: object) -> str:
+        return (
+            f"rank {self._rank} timed out after {seconds:.0f} s. {self._slow or cause}\n"
+            "To wait longer, pass Engine(timeout=SECONDS) or set ISOTRAIN_TIMEOUT."
+        )
+
+    def _departure(self, ranks: Sequence[int], line: str) -> str | None:
+        """The error for this rank, at `line`, if any of `ranks` has exited."""
+        if not (calls := {n: farewell for n in ranks if (farewell := self._peers[n].farewell)}):
+            return None
+        calls[self._rank] = f"{self.latest_call or 'a collective'}, its call {self.calls}"
+        if not self.latest_call.endswith(line):
+            calls[self._rank] = f"a collective at {line}"
+        return (
+            f"The ranks made different calls:{_listing(sorted(calls.items()))}\n"
+            "Every rank must run the same number of steps, and make every Engine call."
+        )
+
+    def _stuck_on_device(self, now: float) -> list[float]:
+        """When each unfinished collective was queued. Ends this rank if one will not finish."""
+        starts = []
+        for group, queued in self._queued.copy().items():
+            if now - queued.since < self._tick:
+                continue
+            # After a device error, the main thread gets the same one, and reports it.
+            is_done = True
+            with contextlib.suppress(RuntimeError):
+                is_done = queued.is_done()
+            if is_done:
+                if self._queued.get(group) is queued:
+                    del self._queued[group]
+                continue
+            starts.append(queued.since)
+            waited, problem = now - queued.since, None
+            if waited > self.timeout:
+                problem = self._timed_out(waited, "A collective on its GPU did not finish.")
+            elif waited > self._frozen_after:
+                problem = self._departure(queued.ranks, main_thread_line())
+            if problem and not self._waits:
+                _say(problem)
+                os._exit(1)
+        return starts
 
     def _run(self) -> None:
         clock, next_tick = host.WakingClock(2 * self._tick), 0.0
@@ -177,7 +228,7 @@ class Watchdog:
 
     def _report(self) -> None:
         own, now = self._peers[self._rank], time.monotonic()
-        own.waited = now - min([*self._waits.copy().values(), now])
+        own.waited = now - min([*self._waits.copy().values(), *self._stuck_on_device(now), now])
         own.line = main_thread_line()
         if self._rank > 0:
             self._tell(line=own.line, waited=own.waited)

@@ -94,6 +94,11 @@ class Sharded(Wrapper):
         if name == "set_data_":
             if args[0].dtype != args[1].dtype or args[0].shape != args[1].shape:
                 raise IsotrainError("Change a weight's dtype or shape before prepare, not after.")
+            if args[0].device != args[1].device:
+                raise IsotrainError(
+                    f"A sharded weight cannot move from {args[0].device} to {args[1].device}. For "
+                    "a whole model there, use copy.deepcopy(model) or engine.get_state_dict."
+                )
             args[0].detach().copy_(args[1])
             return None
         operands = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
@@ -106,14 +111,19 @@ class Sharded(Wrapper):
             )
         written = kwargs.get("out", operands[0] if name.endswith("_") else None)
         spread = next(tensor.spread for tensor in operands if isinstance(tensor, Sharded))
+        places = {x.device for x in map(local_elements, operands) if x.ndim or not x.is_cpu}
         is_elementwise = name in _KEEP_SPREAD or name in FUSED_UPDATES or is_pointwise(name)
         if (
             (is_elementwise or _only_casts(name, args, kwargs))
             and (name, len(args) + len(kwargs)) != ("where", 1)
             and (written is None or isinstance(written, Sharded))
             and all(_lines_up(tensor, spread) for tensor in operands)
+            and (name not in FUSED_UPDATES or len(places) == 1)
         ):
-            args, kwargs = tree_map_only(Tensor, lambda t: _local(t, spread), (args, kwargs))
+            # Offloaded state is on the host, whatever device it shows.
+            place = places.pop() if len(places) == 1 else spread.mesh.device
+            place = place if written is None else written.local.device
+            args, kwargs = tree_map_only(Tensor, lambda t: _local(t, spread, place), (args, kwargs))
             result = func(*args, **kwargs)
             spread.mesh.edits += written is not None
             return Sharded(result, spread) if written is None else written
@@ -127,7 +137,7 @@ def local_elements(tensor: Tensor) -> Tensor:
 
 def norms(tensors: Sequence[Tensor], order: float) -> Tensor:
     """The norm of each whole tensor, with one collective for all that are sharded."""
-    parts = [local_elements(tensor).detach() for tensor in tensors]
+    parts = [local_elements(tensor).detach().to(tensor.device) for tensor in tensors]
     parts = [part if part.numel() else part.new_zeros(1) for part in parts]
     spreads = [tensor.spread for tensor in tensors if isinstance(tensor, Sharded)]
     if not spreads:
@@ -177,10 +187,14 @@ def _lines_up(tensor: Tensor, spread: Spread) -> bool:
     return tensor.ndim == 0 or tuple(tensor.shape) == spread.shape
 
 
-def _local(tensor: Tensor, spread: Spread) -> Tensor:
+def _local(tensor: Tensor, spread: Spread, device: torch.device) -> Tensor:
     if isinstance(tensor, Sharded):
-        return tensor.local
-    return tensor if tensor.ndim == 0 else spread.select(tensor)
+        tensor = tensor.local
+    elif tensor.ndim:
+        tensor = spread.select(tensor)
+    elif tensor.is_cpu:
+        return tensor
+    return tensor.to(device)
 
 
 def _for_each(name: str, func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import types
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol
 
@@ -85,6 +85,22 @@ class ParallelOptimizer:
 
     def all_parameters(self) -> list[Tensor]:
         return [p for group in self.optimizer.param_groups for p in group["params"]]
+
+    def move_to(self, device: torch.device) -> None:
+        """Move all that the optimizer holds, as if its parameters had been there from the start."""
+        optimizer = self.optimizer
+        # The first step copies this rank's shard of these, so that none is whole on the device.
+        left = {
+            id(value)
+            for parameter in self.all_parameters()
+            if self._spread(parameter) is not None
+            for key, value in optimizer.state.get(parameter, {}).items()
+            if _follows(parameter, key, value)
+        }
+        for tensor in _held_by(optimizer, left):
+            for each in (tensor, tensor.grad if tensor.is_leaf else None):
+                if each is not None and each.device != device and not each.is_meta:
+                    each.data = each.data.to(device)
 
     def _refuse_what_cannot_be_exact(self) -> None:
         assert self._store is not None
@@ -312,6 +328,27 @@ class ParallelOptimizer:
 
 # State that is one number, even beside a parameter that is one number too.
 _COUNTERS = frozenset({"step", "mu_product", "eta", "mu"})
+
+
+def _held_by(value: Any, seen: set[int]) -> Iterator[Tensor]:
+    """An optimizer's parameters, state and attributes, less what torch keeps on the host."""
+    if id(value) in seen:
+        return
+    seen.add(id(value))
+    inner: Iterable[Any] = ()
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, optim.Optimizer):
+        for group in value.param_groups:
+            if not (group.get("fused") or group.get("capturable")):
+                steps = (value.state.get(p, {}).get("step") for p in group["params"])
+                settings = (x for key, x in group.items() if key != "params")
+                seen.update(map(id, (*steps, *settings)))
+        inner = vars(value).values()
+    elif isinstance(value, dict | list | tuple):
+        inner = value.values() if isinstance(value, dict) else value
+    for item in inner:
+        yield from _held_by(item, seen)
 
 
 def _follows(parameter: Tensor, key: str, value: Any) -> bool:

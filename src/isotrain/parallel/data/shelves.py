@@ -6,6 +6,7 @@ import bisect
 import mmap
 import os
 import tempfile
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 
@@ -35,7 +36,14 @@ class Shelf:
         self._device = device
 
     def allocate(self, count: int, dtype: torch.dtype) -> Tensor:
-        return torch.empty(count, dtype=dtype, device="cpu", pin_memory=self._device.type == "cuda")
+        if self._device.type != "cuda" or not count:
+            return torch.empty(count, dtype=dtype, device="cpu")
+        # Pinned by hand: torch's allocator would round each size up to a power of two.
+        tensor = torch.frombuffer(mmap.mmap(-1, count * dtype.itemsize), dtype=dtype)
+        runtime = torch.cuda.cudart()
+        torch.cuda.check_error(runtime.cudaHostRegister(tensor.data_ptr(), tensor.nbytes, 0))
+        weakref.finalize(self, lambda: runtime.cudaHostUnregister(tensor.data_ptr())).atexit = False
+        return tensor
 
     def read(self, kept: Tensor) -> Tensor:
         """A copy, on the device, of a slice of something allocated here."""
@@ -46,8 +54,7 @@ class Shelf:
 
     def settle(self) -> None:
         """Finish the writes."""
-        if self._device.type == "cuda":
-            torch.cuda.current_stream(self._device).synchronize()
+        torch.accelerator.synchronize(self._device)
 
 
 class DiskShelf(Shelf):
@@ -99,7 +106,7 @@ class DiskShelf(Shelf):
         return offset + kept.data_ptr() - address
 
     def read(self, kept: Tensor) -> Tensor:
-        value = super().allocate(len(kept), kept.dtype)
+        value = torch.empty_like(kept, pin_memory=self._device.type != "cpu")
         self._transfer(os.preadv, kept, value)
         return value.to(self._device, non_blocking=True)
 
