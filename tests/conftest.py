@@ -1,70 +1,48 @@
-import collections
 import os
-import subprocess
-import sys
+import random
+from pathlib import Path
 
 import pytest
+
+from tests import simcuda
 
 # Ranks are forked, and a fork after threaded work hangs.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
-# Most tests start more ranks than a machine has GPUs, so only `--gpu` shows them to any. The
-# user's own choice is kept for pytest's workers, which inherit the empty one.
-os.environ.setdefault("TESTS_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
+# Most tests start more ranks than a machine has GPUs. `python -m tests.gpu` uses real ones.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+# The folders whose tests also run on simulated GPUs, unless they are marked `cpu`.
+SIMULATED = {
+    *("accelerate", "checkpoint", "engine", "kernels", "models", "offload", "optim", "pipeline"),
+    *("precision", "simcuda", "tensor", "trainer"),
+}
 
 
 def pytest_addoption(parser):
-    parser.addoption("--gpu", action="store_true", help="compare layouts on GPUs where they fit")
+    parser.addoption("--sim", action="store_true", help="run on simulated GPUs")
+    parser.addoption(
+        "--sample", type=float, default=1.0, metavar="SHARE", help="with --sim, a seeded part"
+    )
+    parser.addoption("--seed", default="0", help="chooses the sample")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_configure(config):
-    if not config.getoption("gpu"):
-        return
-    variables = {**os.environ, "CUDA_VISIBLE_DEVICES": (visible := os.environ["TESTS_GPUS"])}
-    if visible == "all":
-        del variables["CUDA_VISIBLE_DEVICES"]
-    command = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]
-    count = int(subprocess.check_output(command, env=variables).split()[-1])
-    if count == 0:
-        raise pytest.UsageError("torch finds no GPU. --gpu needs one, and a CUDA build of torch.")
-    from tests import harness
-
-    if visible == "all":
-        visible = ",".join(map(str, range(count)))
-    harness.GPUS = harness.Gpus(count, visible)
-    config.pluginmanager.register(GpuReport(harness.GPUS))
+    if config.getoption("sim"):
+        simcuda.install()
+        os.environ.update(simcuda.variables())
 
 
-class GpuReport:
-    """Says what ran on GPUs, and fails a run in which nothing did."""
+def pytest_collection_modifyitems(config, items):
+    def is_wanted(item):
+        needs_gpus = item.get_closest_marker("sim") is not None
+        if not config.getoption("sim") or needs_gpus:
+            return needs_gpus == config.getoption("sim")
+        folder = item.path.relative_to(Path(__file__).parent).parts[0]
+        draw = random.Random(config.getoption("seed") + item.nodeid).random()
+        suits = folder in SIMULATED and item.get_closest_marker("cpu") is None
+        return suits and draw < config.getoption("sample")
 
-    def __init__(self, gpus):
-        self._gpus = gpus
-        self._layouts = collections.Counter()
-
-    @pytest.fixture(autouse=True)
-    def _note_layouts(self, record_property):
-        yield
-        # A report's properties reach the main process from pytest's workers.
-        for layout, reason in self._gpus.notes:
-            record_property("layout", (layout, reason))
-        self._gpus.notes.clear()
-
-    def pytest_runtest_logreport(self, report):
-        if report.when == "teardown":
-            self._layouts.update(note[1] for key, note in report.user_properties if key == "layout")
-
-    def pytest_sessionfinish(self, session):
-        if session.exitstatus == pytest.ExitCode.OK and not self._layouts[None]:
-            session.exitstatus = pytest.ExitCode.TESTS_FAILED
-
-    def pytest_terminal_summary(self, terminalreporter):
-        terminalreporter.section(f"comparisons with plain PyTorch, with {self._gpus.count} GPU(s)")
-        terminalreporter.line(f"{self._layouts[None]:5} on GPUs")
-        for reason, count in self._layouts.most_common():
-            if reason is not None:
-                terminalreporter.line(f"{count:5} on the CPU: {reason}")
-        terminalreporter.line("All other tests ran on the CPU.")
-        if not self._layouts[None]:
-            terminalreporter.line("Nothing ran on a GPU, so the run has failed.", red=True)
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)

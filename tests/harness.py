@@ -4,7 +4,7 @@ def case(engine):                # a training loop that returns a nest of tensor
     ...
 assert_same(case, "dp=2,zero=3")  # every rank's result equals plain PyTorch's
 
-Ranks are on the CPU. Under `pytest --gpu`, `assert_same` puts them on GPUs where it can.
+Both are on `DEVICE`: the CPU, or under `pytest --sim` simulated GPUs.
 """
 
 import contextlib
@@ -27,7 +27,9 @@ import torch.distributed as dist
 from torch.utils._pytree import tree_map_only
 
 import isotrain
+from tests import simcuda
 
+DEVICE = "cuda" if simcuda.is_installed() else "cpu"
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(["tests.preload"])
 
@@ -36,12 +38,8 @@ class RankFailure(Exception):
     """A rank raised, died or did not finish. The message holds its traceback."""
 
 
-def run_ranks(function, ranks, *args, env=None, timeout=180, fresh=False):
-    """Call `function(*args)` on each of `ranks` processes of one job, and list the results.
-
-    `fresh` ranks are new interpreters, which can open a GPU whatever the fork server has imported.
-    """
-    starter = multiprocessing.get_context("spawn") if fresh else _FORKS
+def run_ranks(function, ranks, *args, env=None, timeout=180):
+    """Call `function(*args)` on each of `ranks` processes of one job, and list the results."""
     # The server finds what to preload only from the project's folder, and a test may have left it.
     with contextlib.chdir(Path(__file__).parent.parent):
         multiprocessing.forkserver.ensure_running()
@@ -63,9 +61,9 @@ def run_ranks(function, ranks, *args, env=None, timeout=180, fresh=False):
     processes, pipes, results = [], {}, {}
     try:
         for rank in range(ranks):
-            ours, theirs = starter.Pipe()
+            ours, theirs = _FORKS.Pipe()
             own = {**variables, "RANK": rank, "LOCAL_RANK": rank}
-            processes.append(starter.Process(target=_rank_main, args=(call, own, theirs)))
+            processes.append(_FORKS.Process(target=_rank_main, args=(call, own, theirs)))
             processes[-1].start()
             theirs.close()
             pipes[ours] = rank
@@ -104,7 +102,7 @@ def _rank_main(call, variables, pipe):
     warnings.simplefilter("error", isotrain.IsotrainWarning)
     try:
         function, args = cloudpickle.loads(call)
-        message = cloudpickle.dumps((True, function(*args)))
+        message = cloudpickle.dumps((True, on_host(function(*args))))
     except BaseException:
         message = cloudpickle.dumps((False, traceback.format_exc()))
     pipe.send_bytes(message)
@@ -121,12 +119,11 @@ class PlainPyTorch:
     clip_grad_norm_ = staticmethod(torch.nn.utils.clip_grad_norm_)
     clip_grad_value_ = staticmethod(torch.nn.utils.clip_grad_value_)
 
-    def __init__(self, device=None):
-        self.device = torch.device(device or "cpu")
-        self._moves = device is not None
+    def __init__(self, device=DEVICE):
+        self.device = torch.device(device)
 
     def prepare(self, *objects, plan=None):
-        if self._moves:
+        if self.device.type != "cpu":
             objects = self._on_device(objects)
         return objects[0] if len(objects) == 1 else objects
 
@@ -172,6 +169,10 @@ def _moved(nest, device):
     return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), nest)
 
 
+def on_host(nest):
+    return nest if DEVICE == "cpu" else _moved(nest, "cpu")
+
+
 def weights(model):
     """Whole copies of a model's weights and buffers. Every rank calls it."""
     return {name: value.cpu().clone() for name, value in model.state_dict().items()}
@@ -191,78 +192,20 @@ def run_engine(case, layout, ranks=None, env=None, **settings):
 
 def assert_same(case, *layouts, tolerance=1e-10, expected=None, env=None, **settings):
     """In each layout, every rank's result of `case(engine)` equals plain PyTorch's."""
-    if GPUS is not None:
-        layouts = GPUS.compare(case, layouts, tolerance, expected, env, settings)
-    if layouts:
-        expected = case(PlainPyTorch()) if expected is None else expected
-        _compare(case, layouts, tolerance, expected, settings, env=env)
+    expected = on_host(case(PlainPyTorch())) if expected is None else expected
 
-
-def _compare(case, layouts, tolerance, expected, settings, **job):
     def in_turn(some):
         return [case(isotrain.Engine(layout, **settings)) for layout in some]
 
     # Layouts of one size share a job, since starting ranks costs more than most cases do.
     for ranks, same in itertools.groupby(layouts, lambda x: isotrain.Layout.parse(x).processes):
         some = list(same)
-        for rank, results in enumerate(run_ranks(in_turn, ranks, some, **job)):
+        for rank, results in enumerate(run_ranks(in_turn, ranks, some, env=env)):
             for layout, result in zip(some, results, strict=True):
                 try:
                     assert_close(result, expected, tolerance)
                 except AssertionError as error:
                     raise AssertionError(f"{layout}, rank {rank}: {error}") from None
-
-
-@dataclasses.dataclass
-class Gpus:
-    """Runs a comparison with one rank on each GPU, and notes where each layout went."""
-
-    count: int
-    visible: str  # CUDA_VISIBLE_DEVICES for the ranks
-    device: str = "cuda"
-    # Pairs of a layout and the reason why it was left to the CPU, or None if it ran here.
-    notes: list = dataclasses.field(default_factory=list)
-
-    def compare(self, case, layouts, tolerance, expected, env, settings):
-        """Compare what can run here, and return the layouts that are left."""
-        if expected is not None or settings.get("cpu"):
-            self.notes += [(layout, "the test is written for the CPU") for layout in layouts]
-            return layouts
-        fitting = [x for x in layouts if isotrain.Layout.parse(x).processes <= self.count]
-        left = [layout for layout in layouts if layout not in fitting]
-        self.notes += [(layout, "more ranks than GPUs") for layout in left]
-        if not fitting:
-            return left
-
-        device = self.device
-        variables = {
-            "CUDA_VISIBLE_DEVICES": self.visible,
-            "ISOTRAIN_DEVICE": device,
-            "NCCL_SOCKET_IFNAME": "lo",
-            # TF32 keeps ten bits of a float32, which no tolerance here allows for.
-            "NVIDIA_TF32_OVERRIDE": 0,
-            **(env or {}),
-        }
-        job = {"env": variables, "fresh": True}
-
-        def to_host(engine):
-            return _moved(case(engine), "cpu")
-
-        # Plain PyTorch decides whether a case suits a GPU, so no fault of isotrain's excuses one.
-        try:
-            (expected,) = run_ranks(lambda: to_host(PlainPyTorch(device)), 1, **job)
-        except RankFailure as failure:
-            causes = re.findall(r"(?m)^[\w.]+Error\b.{0,70}", str(failure)) or [str(failure)]
-            reason = f"plain PyTorch fails there: {causes[-1]}"
-            self.notes += [(layout, reason) for layout in fitting]
-            return layouts
-        self.notes += [(layout, None) for layout in fitting]
-        _compare(to_host, fitting, tolerance, expected, settings, **job)
-        return left
-
-
-# Set by `pytest --gpu`.
-GPUS: Gpus | None = None
 
 
 def assert_close(result, expected, tolerance=1e-10):

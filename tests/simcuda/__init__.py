@@ -1,0 +1,31 @@
+"""Simulated GPUs for torch's CPU build: eight "cuda" devices, and an "nccl" between them.
+
+They have the rules of CUDA and NCCL as we read them, and nothing of their speed or their kernels.
+`pytest --sim` runs tests on them, and `python -m tests.simcuda COMMAND` any other program.
+"""
+
+import os
+import sys
+from pathlib import Path
+
+_SITE = str(Path(__file__).parent / "site")
+
+
+def variables():
+    """What gives the simulated GPUs to each Python process that starts with it."""
+    path = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    return {"PYTHONPATH": os.pathsep.join(dict.fromkeys([_SITE, *filter(None, path)]))}
+
+
+def is_installed():
+    return f"{__name__}.device" in sys.modules
+
+
+def install():
+    """Import torch with the simulated GPUs in it. Nothing may have imported it before."""
+    if not is_installed():
+        assert "torch" not in sys.modules, "install the simulator before importing torch"
+        from . import device, nccl
+
+        device.install()
+        nccl.install()
