@@ -175,23 +175,52 @@ def fake_tensors() -> Any:
     return FakeTensorMode(allow_non_fake_inputs=True)
 
 
-def flash_attention(
-    query: Tensor, key: Tensor, value: Tensor, causal: bool, scale: float
+def fused_attention(
+    operands: Sequence[Tensor], bias: Tensor | None, causal: bool, scale: float, efficient: bool
 ) -> tuple[Tensor, Tensor]:
-    """The fused kernel's output, and the logsumexp of each query's scores."""
-    aten = torch.ops.aten
-    cpu = aten._scaled_dot_product_flash_attention_for_cpu
-    kernel = cpu if query.is_cpu else aten._scaled_dot_product_flash_attention
-    output, logsumexp, *_ = kernel(query, key, value, 0.0, causal, scale=scale)
-    return output, logsumexp
+    """A fused kernel's output for (query, key, value), and the logsumexp of each query's scores.
+
+    The kernel is flash attention, which takes a bias on the CPU only, or else the `efficient` one.
+    """
+    aten, query = torch.ops.aten, operands[0]
+    if efficient:
+        kernel = aten._scaled_dot_product_efficient_attention
+        output, logsumexp, *_ = kernel(*operands, bias, True, 0.0, causal, scale=scale)
+    elif query.is_cpu:
+        kernel = aten._scaled_dot_product_flash_attention_for_cpu
+        output, logsumexp = kernel(*operands, 0.0, causal, attn_mask=bias, scale=scale)
+    else:
+        kernel = aten._scaled_dot_product_flash_attention
+        output, logsumexp, *_ = kernel(*operands, 0.0, causal, scale=scale)
+    return output, logsumexp[..., : query.size(2)]
 
 
-def flash_attention_backward(tensors: Sequence[Tensor], causal: bool, scale: float) -> Any:
-    """The three inputs' gradients, from (gradient, query, key, value, output, logsumexp)."""
-    aten, (_, query, key, *_) = torch.ops.aten, tensors
+def fused_attention_backward(
+    operands: Sequence[Tensor],
+    bias: Tensor | None,
+    causal: bool,
+    scale: float,
+    efficient: bool,
+    gradient: Tensor,
+    output: Tensor,
+    logsumexp: Tensor,
+) -> Any:
+    """The gradients of (query, key, value)."""
+    aten, (query, key, _) = torch.ops.aten, operands
+    if efficient:
+        # Unchecked, the kernel takes the layouts of its own forward pass: positions before heads,
+        # and a logsumexp that infinities fill up to a multiple of 32.
+        output = output.transpose(1, 2).contiguous().transpose(1, 2)
+        spare = 0 if torch.version.hip else -query.size(2) % 32
+        logsumexp = torch.nn.functional.pad(logsumexp, (0, spare), value=torch.inf).contiguous()
+        unused_seed = [torch.empty((), dtype=torch.int64, device="cpu")] * 2
+        tensors = gradient, *operands, bias, output, logsumexp, *unused_seed
+        kernel = aten._scaled_dot_product_efficient_attention_backward
+        return kernel(*tensors, 0.0, [True, True, True, False], causal, scale=scale)[:3]
+    tensors = gradient, *operands, output, logsumexp.contiguous()
     if query.is_cpu:
         kernel = aten._scaled_dot_product_flash_attention_for_cpu_backward
-        return kernel(*tensors, 0.0, causal, scale=scale)
+        return kernel(*tensors, 0.0, causal, attn_mask=bias, scale=scale)
     lengths = None, None, query.size(2), key.size(2)
     unused_seed = [query.new_empty(shape, dtype=torch.uint64) for shape in ((2,), ())]
     kernel = aten._scaled_dot_product_flash_attention_backward

@@ -27,5 +27,9 @@ def install():
         assert "torch" not in sys.modules, "install the simulator before importing torch"
         from . import device, nccl
 
+        # isort: split
+        from . import attention  # It imports torch, which `device` must be the first to do.
+
         device.install()
         nccl.install()
+        attention.install()

@@ -6,7 +6,7 @@ import bisect
 import functools
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast
 
@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from isotrain.layout import Layout
 from isotrain.nn.functional import batch_counts
 from isotrain.planner.work import Message, Operation, Work
-from isotrain.runtime.group import Group
+from isotrain.runtime.group import FINISHED, Group, Pending
 from isotrain.runtime.job import Job
 from isotrain.runtime.mesh import Mesh
 from isotrain.sharding.wrapper import Wrapper
@@ -169,6 +169,13 @@ class PaperMesh(Mesh):
 class _PaperGroup(Group):
     axes: tuple[str, ...]
     recorder: Recorder
+
+    def send_receive(
+        self, sends: Sequence[tuple[Tensor, int]] = (), receives: Sequence[tuple[Tensor, int]] = ()
+    ) -> Pending:
+        for tensor, _ in sends:
+            self.recorder.work.messages[Message(self.name, self.axes, "send", tensor.nbytes)] += 1
+        return FINISHED
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         kind = next((kind for kind in _KINDS if kind in function.__name__), "send")

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from isotrain.parallel.context.fused import FusedAttention
 from isotrain.parallel.context.tiles import Attention, Softmax, precise
 from isotrain.parallel.first_order import first_order
 from isotrain.runtime.group import Group, Pending
@@ -26,24 +27,30 @@ class Ring:
         """The rank whose keys are here after `hops` steps."""
         return (self.group.index - hops) % self.group.size
 
-    def pass_on(self, tensor: Tensor, hops: int) -> _Arrival:
-        """Send keys or their gradients on, and start to receive those that have made `hops`."""
-        group, length = self.group, sum(b - a for a, b in self.keys[self.owner(hops)])
-        arriving = tensor.new_empty((*tensor.shape[:-2], length, tensor.size(-1)))
-        calls = [(group.send, tensor, self.owner(-1)), (group.receive, arriving, self.owner(1))]
-        # NCCL runs a pair's messages in order, so neighbours must not both send first.
-        calls = calls[::-1] if group.index % 2 else calls
-        return _Arrival(arriving, tensor, [call(t, peer) for call, t, peer in calls if t.numel()])
+    def pass_on(self, *leaving: tuple[Tensor, int]) -> _Arrival:
+        """Send keys or their gradients on, and start to receive the like that have made `hops`.
+
+        It is one batch, and each rank waits for it before the next, so no two can wait in a circle.
+        """
+        arriving = []
+        for tensor, hops in leaving:
+            length = sum(stop - start for start, stop in self.keys[self.owner(hops)])
+            arriving.append(tensor.new_empty((*tensor.shape[:-2], length, tensor.size(-1))))
+        # A rank without keys sends a token: NCCL needs every rank in a group's first batch.
+        sends, receives = (
+            [(t if t.numel() else t.new_zeros(1), self.owner(step)) for t in tensors]
+            for tensors, step in (([tensor for tensor, _ in leaving], -1), (arriving, 1))
+        )
+        return _Arrival(arriving, (sends, receives), self.group.send_receive(sends, receives))
 
 
 class _Arrival(NamedTuple):
-    arriving: Tensor
-    leaving: Tensor
-    messages: list[Pending]
+    arriving: list[Tensor]
+    in_use: object
+    pending: Pending
 
-    def wait(self) -> Tensor:
-        for message in self.messages:
-            message.wait()
+    def wait(self) -> list[Tensor]:
+        self.pending.wait()
         return self.arriving
 
 
@@ -65,8 +72,9 @@ def ring_attention(
     if mask is not None:
         mask = mask[(None,) * (query.ndim - mask.ndim)]
         mask = mask.unsqueeze(-3) if mask.size(-3) == 1 else mask.unflatten(-3, groups)
-    how = ring, Attention(causal, scale, dropout, seed)
     grouped = query.unflatten(-3, groups), key.unsqueeze(-3), value.unsqueeze(-3)
+    tiled = Attention(causal, scale, dropout, seed)
+    how = ring, FusedAttention.of(tiled, ring.queries, ring.keys, grouped, mask) or tiled
     result: Tensor = _RingAttention.apply(*grouped, mask, how)  # type: ignore[no-untyped-call]
     return result.flatten(-4, -3)
 
@@ -79,7 +87,7 @@ class _RingAttention(torch.autograd.Function):
         key: Tensor,
         value: Tensor,
         mask: Tensor | None,
-        how: tuple[Ring, Attention],
+        how: tuple[Ring, Any],
     ) -> Tensor:
         ring, attention = ctx.how = how
         dtype, widths = precise(query.dtype), [key.size(-1), value.size(-1)]
@@ -93,12 +101,12 @@ class _RingAttention(torch.autograd.Function):
         visiting = torch.cat([key, value], -1).contiguous()
         with torch.autocast(query.device.type, enabled=False):
             for hops in range(ring.group.size):
-                arrival = ring.pass_on(visiting, hops + 1) if hops + 1 < ring.group.size else None
+                arrival = ring.pass_on(*[(visiting, hops + 1)] * (hops + 1 < ring.group.size))
                 for tile in attention.tiles(ring.queries, ring.keys[ring.owner(hops)]):
                     keys, values = visiting[..., tile.columns, :].split(widths, -1)
                     found = attention.forward(tile, query[..., tile.rows, :], keys, values, mask)
                     running.rows(tile.rows).absorb(found)
-                visiting = visiting if arrival is None else arrival.wait()
+                (visiting,) = arrival.wait() or [visiting]
         # A query that may see nothing gives zeros, as in torch.
         totals = running.totals.masked_fill_(running.totals == 0, 1)
         result = running.values.div_(totals).to(query.dtype)
@@ -116,12 +124,11 @@ class _RingAttention(torch.autograd.Function):
 
         # This rank's own keys come last, so that their gradient ends its round at home.
         own = torch.cat([key, value], -1).contiguous()
-        arrival, earlier = ring.pass_on(own, 1), None
+        (visiting,) = ring.pass_on((own, 1)).wait()
+        earlier: list[tuple[Tensor, int]] = []
         with torch.autocast(query.device.type, enabled=False):
             for hops in range(1, size + 1):
-                visiting = own if hops == size else arrival.wait()
-                if hops + 1 < size:
-                    arrival = ring.pass_on(visiting, hops + 1)
+                arrival = ring.pass_on(*[(visiting, hops + 1)] * (hops + 1 < size), *earlier)
                 of_visiting = visiting.new_zeros(visiting.shape, dtype=dtype)
                 for tile in attention.tiles(ring.queries, ring.keys[ring.owner(hops)]):
                     rows, columns = (..., tile.rows, slice(None)), (..., tile.columns, slice(None))
@@ -132,8 +139,8 @@ class _RingAttention(torch.autograd.Function):
                     totals = of_query[rows], *of_visiting[columns].split(widths, -1)
                     for total, share in zip(totals, shares, strict=True):
                         total += share
-                if earlier is not None:
-                    of_visiting += earlier.wait()
-                if hops < size:
-                    earlier = ring.pass_on(of_visiting, hops + 1)
+                arrived = arrival.wait()
+                if earlier:
+                    of_visiting += arrived.pop()
+                (visiting,), earlier = arrived or [own], [(of_visiting, hops + 1)]
         return of_query, *of_visiting.split(widths, -1), of_mask, None

@@ -1,4 +1,4 @@
-"""Attention of some queries over some keys, in a form that can be joined with the rest."""
+"""Attention from plain products, tile by tile, in a form that can be joined with the rest."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from isotrain.sharding.regions import Spans
-from isotrain.torch_internals import flash_attention, flash_attention_backward
 
 # Scores exist for this many queries and keys at a time, so memory grows linearly with length.
 TILE = 1024
@@ -73,11 +72,6 @@ class Attention:
         self, tile: Tile, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
     ) -> Softmax:
         dtype = precise(query.dtype)
-        if self._can_fuse(tile, query, value, mask):
-            q, k, v = (_as_heads(tensor, query) for tensor in (query, key, value))
-            output, peaks = flash_attention(q, k, v, self._hides_some(tile), self.scale)
-            peaks = peaks.reshape(*query.shape[:-1], 1)
-            return Softmax(output.reshape(query.shape), peaks, torch.ones_like(peaks))
         scores = self._scores(tile, query.to(dtype), key.to(dtype), mask)
         peaks = scores.amax(-1, keepdim=True).clamp_(min=torch.finfo(dtype).min)
         powers = scores.sub_(peaks).exp_()
@@ -96,46 +90,20 @@ class Attention:
         of_mask: Tensor | None,
     ) -> list[Tensor]:
         """The tile's share of the operands' gradients. `whole.values` is the finished output."""
-        query, key, value = operands
-        if self._can_fuse(tile, query, value, mask):
-            tensors = [_as_heads(tensor, query) for tensor in (gradient, *operands, whole.values)]
-            logsumexp = _as_heads(whole.peaks + whole.totals.log(), query).squeeze(-1).contiguous()
-            found = flash_attention_backward(
-                [*tensors, logsumexp], self._hides_some(tile), self.scale
-            )
-            shares = [share.reshape(*query.shape[:-2], *share.shape[-2:]) for share in found]
-        else:
-            query, key, value, gradient = (t.to(whole.peaks.dtype) for t in (*operands, gradient))
-            weights = self._scores(tile, query, key, mask).sub_(whole.peaks).exp_()
-            weights /= whole.totals
-            of_weights, used = gradient @ value.mT, weights
-            if self.dropout:
-                kept = self._kept(tile, weights)
-                of_weights, used = of_weights * kept, weights * kept
-            of_scores = of_weights.sub_((gradient * whole.values).sum(-1, True)).mul_(weights)
-            if of_mask is not None:
-                window = tile.of_mask(of_mask)
-                window += of_scores.sum_to_size(window.shape)
-            of_scores *= self.scale
-            shares = [of_scores @ key, of_scores.mT @ query, used.mT @ gradient]
+        query, key, value, gradient = (t.to(whole.peaks.dtype) for t in (*operands, gradient))
+        weights = self._scores(tile, query, key, mask).sub_(whole.peaks).exp_()
+        weights /= whole.totals
+        of_weights, used = gradient @ value.mT, weights
+        if self.dropout:
+            kept = self._kept(tile, weights)
+            of_weights, used = of_weights * kept, weights * kept
+        of_scores = of_weights.sub_((gradient * whole.values).sum(-1, True)).mul_(weights)
+        if of_mask is not None:
+            window = tile.of_mask(of_mask)
+            window += of_scores.sum_to_size(window.shape)
+        of_scores *= self.scale
+        shares = [of_scores @ key, of_scores.mT @ query, used.mT @ gradient]
         return [share.sum_to_size(of.shape) for share, of in zip(shares, operands, strict=True)]
-
-    def _hides_some(self, tile: Tile) -> bool:
-        return self.causal and tile.keys[-1] > tile.queries[0]
-
-    def _can_fuse(self, tile: Tile, query: Tensor, value: Tensor, mask: Tensor | None) -> bool:
-        """The kernels report no usable logsumexp for a query that sees nothing, so no masks."""
-        if mask is not None or self.dropout or not query.numel():
-            return False
-        if query.size(-1) != value.size(-1) or (
-            self._hides_some(tile) and tile.queries != tile.keys
-        ):
-            return False
-        if not query.is_cuda:
-            return query.is_cpu
-        heads = _as_heads(query, query).detach().requires_grad_()
-        call = torch.backends.cuda.SDPAParams(heads, heads, heads, None, 0.0, False, False)
-        return query.size(-1) % 8 == 0 and torch.backends.cuda.can_use_flash_attention(call)
 
     def _scores(self, tile: Tile, query: Tensor, key: Tensor, mask: Tensor | None) -> Tensor:
         scores = (query @ key.mT).mul_(self.scale)
@@ -143,7 +111,7 @@ class Attention:
             scores.masked_fill_(~tile.of_mask(mask), -torch.inf)
         elif mask is not None:
             scores += tile.of_mask(mask)
-        if self._hides_some(tile):
+        if self.causal and tile.keys[-1] > tile.queries[0]:
             ahead = scores.new_ones(scores.shape[-2:], dtype=torch.bool)
             scores.masked_fill_(ahead.triu_(tile.queries[0] - tile.keys[0] + 1), -torch.inf)
         return scores
@@ -158,13 +126,6 @@ class Attention:
 
 def precise(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
-
-
-def _as_heads(tensor: Tensor, query: Tensor) -> Tensor:
-    """In the kernels' form, (batch, head, position, width), with a head for each of `query`'s."""
-    tensor = tensor.expand(*query.shape[:-2], -1, -1).flatten(-4, -3)
-    tensor = tensor.reshape(-1, *tensor.shape[-3:])
-    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
 
 
 def _stretches(spans: Spans) -> Iterator[tuple[slice, range]]:
