@@ -1,4 +1,6 @@
+import itertools
 import weakref
+from collections import deque
 
 import pytest
 import torch
@@ -7,7 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader, default_collate
 
 from isotrain import Layout, models
-from isotrain.parallel.pipeline.schedules import schedule_for
+from isotrain.parallel.pipeline.schedules import Action, Exchange, programs_for
 from isotrain.parallel.pipeline.stages import balance
 from tests.cases import (
     classify,
@@ -24,6 +26,8 @@ from tests.engine.test_losses import FORMS
 from tests.engine.test_models import normalised
 from tests.harness import RankFailure, assert_same, expecting_warning, run_engine
 
+STEP = {"forward": 1, "backward": -1}
+BEFORE = {"backward": "forward", "weights": "backward"}
 SCHEDULES = ("gpipe", "1f1b", "interleaved", "zero-bubble")
 
 
@@ -173,21 +177,46 @@ def test_a_stage_sends_its_activations_once_each_way():
 
 @pytest.mark.quick
 @pytest.mark.parametrize("schedule", SCHEDULES)
-def test_no_schedule_deadlocks(schedule):
-    for ranks, parts in ((ranks, parts) for ranks in range(2, 7) for parts in range(1, 15)):
-        queues = schedule_for(Layout(pp=ranks, schedule=schedule), parts)
-        last, done = max(action.stage for queue in queues for action in queue), set()
+@pytest.mark.parametrize("forward_only", [False, True])
+def test_no_schedule_deadlocks_where_a_send_ends_only_when_it_is_received(schedule, forward_only):
+    for ranks, parts in itertools.product(range(2, 9), [*range(1, 19), 24, 31, 32, 64]):
+        layout = Layout(pp=ranks, schedule=schedule)
+        queues = [deque(program) for program in programs_for(layout, parts, forward_only)]
+        last = ranks * (2 if schedule == "interleaved" else 1) - 1
+        done, passed = set(), set()
 
-        def ready(kind, part, stage, last=last, done=done):
-            needs = {"forward": [("forward", part, stage - 1)] * (stage > 0)}
-            needs["backward"] = [("backward", part, stage + 1)] * (stage < last)
-            needs["backward"].append(("forward", part, stage))
-            return done.issuperset(needs.get(kind, [("backward", part, stage)]))
+        def advance(queue, queues=queues, last=last, done=done, passed=passed):
+            if isinstance(entry := queue[0], Exchange):
+                # A message passes only while both of its ranks are in the batch that has it.
+                batches = [other[0] for other in queues if other and type(other[0]) is Exchange]
+                offered = {message for batch in batches for message in batch.sends}
+                passed.update(offered.intersection(entry.receives))
+                if not passed.issuperset(entry.sends + entry.receives):
+                    return False
+                assert all(m._replace(stage=m.stage - STEP[m.kind]) in done for m in entry.sends)
+            else:
+                is_fed = entry.kind in STEP and 0 <= entry.stage - STEP[entry.kind] <= last
+                assert (entry in passed) == is_fed
+                assert entry.kind == "forward" or entry._replace(kind=BEFORE[entry.kind]) in done
+                assert entry not in done
+                done.add(entry)
+            return queue.popleft()
 
-        while runnable := [queue for queue in queues if queue and ready(*queue[0])]:
-            done.update(queue.pop(0) for queue in runnable)
-        assert not any(queues)
-        assert len(done) == parts * (last + 1) * (3 if schedule == "zero-bubble" else 2)
+        while any([advance(queue) for queue in queues if queue]):  # noqa: C419
+            pass
+        assert not any(queues), (ranks, parts)
+        kinds = 1 if forward_only else 3 if schedule == "zero-bubble" else 2
+        assert len(done) == parts * (last + 1) * kinds
+
+
+@pytest.mark.quick
+def test_1f1b_pairs_each_send_with_the_next_receive():
+    first, _ = programs_for(Layout(pp=2), 4)
+    steady = [entry for entry in first if isinstance(entry, Exchange)][3:-1]
+    assert steady == [
+        Exchange((Action("forward", part + 1, 1),), (Action("backward", part, 0),))
+        for part in (1, 2)
+    ]
 
 
 @pytest.mark.quick

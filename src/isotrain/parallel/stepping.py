@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from isotrain.errors import InputError, IsotrainError
 from isotrain.parallel.apply import Parallelism
 from isotrain.parallel.data.reducer import Reducer
 from isotrain.parallel.pipeline.deferred import DeferredWeightGradients
-from isotrain.parallel.pipeline.schedules import schedule_for
+from isotrain.parallel.pipeline.schedules import Action, programs_for
 from isotrain.sharding.wrapper import Wrapper
 from isotrain.torch_internals import without_modes
 
@@ -134,7 +134,6 @@ class _MicroBatches:
             self._parts = self._cut(batch)
             run.align_model_ranks()
             self._randomness = self._batch.randomness.snapshot(everything=True)
-        self._schedule = schedule_for(run.mesh.layout, len(self._parts))
         self._provisional: Tensor | None = None
 
     def _cut(self, batch: Any) -> list[tuple[Any, Share]]:
@@ -176,10 +175,21 @@ class _MicroBatches:
                 loss = self._batch.read_loss(*_split_result(result))
                 return loss, loss.tally(self._holder, self._mesh.device)
 
+    @contextmanager
+    def _schedule(self, forward_only: bool = False) -> Iterator[tuple[Iterator[Action], Action]]:
+        """This rank's actions, and the last of them."""
+        programs = programs_for(self._mesh.layout, len(self._parts), forward_only)
+        program = programs[self._mesh.coordinates()["pp"]]
+        actions = [entry for entry in program if isinstance(entry, Action)]
+        if self._run.pipeline is None:
+            yield iter(actions), actions[-1]
+        else:
+            with closing(self._run.pipeline.wires.actions(program)) as exchanging:
+                yield exchanging, actions[-1]
+
     def run(self) -> Tensor:
-        pipeline, stage = self._run.pipeline, self._mesh.coordinates()["pp"]
-        actions = self._schedule[stage]
-        splits_backward = any(action.kind == "weights" for action in actions)
+        pipeline = self._run.pipeline
+        splits_backward = self._mesh.layout.schedule == "zero-bubble"
         with DeferredWeightGradients() if splits_backward else nullcontext() as deferred:
             # In a pipeline, a pass in which no stage computes shows the form of the loss.
             first: tuple[Loss, Tally] | None = self._forward(0, None if pipeline else 0)
@@ -193,8 +203,7 @@ class _MicroBatches:
             losses: dict[tuple[int, int], Loss] = {}
             tallies: list[Tally] = []
             weight_work: dict[tuple[int, int], Callable[[], Seeds]] = {}
-            last = actions[-1]
-            with self._reducer.accumulating(rescaled=simple):
+            with self._reducer.accumulating(rescaled=simple), self._schedule() as (actions, last):
                 for action in actions:
                     key = action.part, action.stage
                     if action.kind == "forward":
@@ -222,9 +231,9 @@ class _MicroBatches:
         return value
 
     def _count_ahead(self) -> Ledger:
-        stages: Sequence[int] = self._run.pipeline.own_stages if self._run.pipeline else [0]
         # With gradients on, so that the formula is the same; each graph is dropped at once.
-        tallies = [self._forward(p, stage)[1] for p in range(len(self._parts)) for stage in stages]
+        with self._schedule(forward_only=True) as (actions, _):
+            tallies = [self._forward(action.part, action.stage)[1] for action in actions]
         with without_modes():
             return Ledger(tallies, self._mesh, self._batch.warn)
 

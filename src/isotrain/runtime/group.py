@@ -50,11 +50,6 @@ class _Watched:
             self.group.watch_device()
 
 
-def is_done(pending: Pending) -> bool:
-    """Whether a wait would return at once. gloo does not say until it has been waited for."""
-    return not isinstance(pending, _Watched) or all(w.is_completed() for w in pending.works)
-
-
 @dataclass(eq=False)
 class Group:
     """Some ranks, of which this one is `ranks[index]`. Peers are named by their index.
@@ -140,8 +135,8 @@ class Group:
         """Start sends and receives that make progress together. Keep the tensors until the wait.
 
         Under NCCL a send ends only when it is received, and may hold up all later work. So ranks
-        that send to each other do it in one call, and all order their calls alike. Every rank of
-        the group takes part in its first collective, also if that is this one.
+        that send to each other do it in one call, and all order their calls alike. If only some
+        ranks make the first call, `connect` comes before it.
         """
         calls: list[tuple[Any, Tensor, int]] = [(dist.isend, *message) for message in sends]
         calls += [(dist.irecv, *message) for message in receives]
@@ -154,6 +149,16 @@ class Group:
             if tensor.numel()
         ]
         return self._start(dist.batch_isend_irecv, batch) if batch else FINISHED
+
+    def connect(self) -> None:
+        """Make NCCL's communicator, which takes all of the group's ranks."""
+        if self.device is not None and self.size > 1:
+            self._start(
+                dist.all_reduce,
+                torch.zeros(1, device=self.device),
+                dist.ReduceOp.SUM,
+                self.process_group,
+            )
 
     def barrier(self) -> None:
         """Wait until every rank is here."""

@@ -1,5 +1,8 @@
-"""The order in which each rank works through the micro-batches."""
+"""The order in which each rank works through the micro-batches, and exchanges their results."""
 
+import functools
+import itertools
+from collections import deque
 from typing import Literal, NamedTuple
 
 from isotrain.layout import Layout
@@ -13,14 +16,70 @@ class Action(NamedTuple):
     stage: int
 
 
+class Exchange(NamedTuple):
+    """Sends and receives that start as one batch. Each is named by the action that it feeds."""
+
+    sends: tuple[Action, ...]
+    receives: tuple[Action, ...]
+
+
+Program = list[Action | Exchange]
+
+
 def stages_a_rank(layout: Layout) -> int:
     """Stage `s` runs on rank `s % pp`."""
     return 2 if layout.schedule == "interleaved" else 1
 
 
 def schedule_for(layout: Layout, parts: int) -> list[list[Action]]:
-    """Each pipeline rank's actions. Sends never wait, so any order without a cycle runs."""
+    """Each pipeline rank's actions."""
     return [_actions(layout, parts, rank) for rank in range(layout.pp)]
+
+
+@functools.lru_cache(maxsize=16)
+def programs_for(layout: Layout, parts: int, forward_only: bool = False) -> list[Program]:
+    """Each pipeline rank's actions, with the exchanges between them.
+
+    Under NCCL a send ends only when it is received, and can hold up all that follows. So the
+    schedule is played through here under that rule: a message passes at the first moment when
+    neither of its ranks is computing, and a rank's messages of one moment form one batch. All ranks
+    keep to that order of moments, so none can wait for one that waits for it, whatever the real
+    timing. In steady 1F1B this pairs each send with the next receive, as Megatron does.
+    """
+    queues = [
+        deque(action for action in actions if action.kind == "forward" or not forward_only)
+        for actions in schedule_for(layout, parts)
+    ]
+    ranks, stages = range(layout.pp), layout.pp * stages_a_rank(layout)
+    feeds = {
+        action: action._replace(stage=stage)
+        for action in itertools.chain(*queues)
+        if action.kind != "weights"
+        if 0 <= (stage := action.stage + (1 if action.kind == "forward" else -1)) < stages
+    }
+    backward_time = 1 if layout.schedule == "zero-bubble" else 2
+    programs: list[Program] = [[] for _ in ranks]
+    awaited, free_at, now = set(feeds.values()), [0 for _ in ranks], 0
+    unsent: dict[int, Action] = {}
+    while unsent or any(queues):
+        idle = {rank for rank in ranks if free_at[rank] <= now}
+        passing = {
+            rank: fed for rank, fed in unsent.items() if {rank, fed.stage % layout.pp} <= idle
+        }
+        awaited.difference_update(passing.values())
+        for rank in idle:
+            sends = (unsent.pop(rank),) if rank in passing else ()
+            receives = tuple(fed for fed in passing.values() if fed.stage % layout.pp == rank)
+            if sends or receives:
+                programs[rank].append(Exchange(sends, receives))
+            if rank not in unsent and queues[rank] and queues[rank][0] not in awaited:
+                programs[rank].append(action := queues[rank].popleft())
+                free_at[rank] = now + (backward_time if action.kind == "backward" else 1)
+                if action in feeds:
+                    unsent[rank] = feeds[action]
+        assert passing or max(free_at) > now, "the schedule has a cycle"
+        now += 1
+    return programs
 
 
 def _actions(layout: Layout, parts: int, rank: int) -> list[Action]:

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import math
+from collections import deque
+from collections.abc import Generator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from isotrain.errors import IsotrainError
+from isotrain.parallel.pipeline.schedules import Action, Exchange, Program
 from isotrain.parallel.pipeline.staged import Form, Staged
-from isotrain.runtime.group import Pending, is_done
+from isotrain.runtime.group import FINISHED, Message, Pending
 from isotrain.runtime.mesh import Mesh
 from isotrain.sharding.wrapper import Wrapper
 
@@ -18,16 +23,73 @@ def _plain(value: Tensor | None) -> Tensor | None:
 
 
 class Wires:
+    """Point-to-point messages between stages, in an order that is safe where sends block.
+
+    In the plain loop every rank meets the transfers in the same order, and makes each at once.
+    Under a schedule the ranks are at different micro-batches, so an action's tensors are held until
+    the exchange that the schedule has for them.
+    """
+
     def __init__(self, mesh: Mesh) -> None:
         self.device = mesh.device
         self.ranks = mesh.along("pp", "pp")
-        # NCCL matches messages by order alone, so each flow between two ranks has its own group.
-        self._flows = {
-            (gradient, upward): mesh.along("pp", "pp", purpose=f"flow {gradient} {upward}")
-            for gradient in (False, True)
-            for upward in (False, True)
-        }
-        self._sent: list[tuple[Pending, Tensor]] = []
+        self.ranks.connect()
+        self._hosts = mesh.along("control", "pp", purpose="message sizes", host=True)
+        # The latest batch of messages, and the tensors that must outlive it.
+        self._in_flight: tuple[Pending, list[Message]] = FINISHED, []
+        # Under a schedule: what the running action was sent, and what it is to send.
+        self._inbox: deque[Tensor] | None = None
+        self._outbox: list[Tensor] = []
+
+    def actions(self, program: Program) -> Generator[Action, None, None]:
+        """Yield this rank's actions, and make the exchanges between them."""
+        arrived: dict[Action, list[Tensor]] = {}
+        try:
+            for entry in program:
+                if isinstance(entry, Exchange):
+                    arrived |= self._exchange(entry)
+                    continue
+                self._inbox, self._outbox = deque(arrived.pop(entry, ())), []
+                yield entry
+                if self._inbox:
+                    raise _out_of_step()
+        finally:
+            self._inbox, self._outbox = None, []
+
+    def _exchange(self, exchange: Exchange) -> dict[Action, list[Tensor]]:
+        """An action's tensors are known only once it has run, so the hosts tell their sizes."""
+        sizes = torch.tensor([len(data) for data in self._outbox], dtype=torch.int64, device="cpu")
+        header = [torch.tensor([len(sizes)], device="cpu"), sizes]
+        peers = [action.stage % self.ranks.size for action in exchange.sends]
+        told = self._hosts.send_receive([(numbers, peer) for peer in peers for numbers in header])
+        arriving, receives = {}, []
+        for action in exchange.receives:
+            peer = (action.stage + (-1 if action.kind == "forward" else 1)) % self.ranks.size
+            sizes_there = self._numbers_from(peer, self._numbers_from(peer, 1)[0])
+            arriving[action] = [self._buffer(size) for size in sizes_there]
+            receives += [(buffer, peer) for buffer in arriving[action]]
+        told.wait()
+        self._start([(data, peer) for peer in peers for data in self._outbox], receives)
+        return arriving
+
+    def _numbers_from(self, peer: int, count: int) -> list[int]:
+        numbers = torch.empty(count, dtype=torch.int64, device="cpu")
+        self._hosts.send_receive(receives=[(numbers, peer)]).wait()
+        return numbers.tolist()
+
+    def _buffer(self, size: int) -> Tensor:
+        return torch.empty(size, dtype=torch.uint8, device=self.device)
+
+    def _start(self, sends: list[Message], receives: list[Message]) -> None:
+        """A batch that only sends runs beside the work that follows, until the next batch."""
+        self.drain()
+        self._in_flight = self.ranks.send_receive(sends, receives), sends
+        if receives:
+            self.drain()
+
+    def drain(self) -> None:
+        (pending, _), self._in_flight = self._in_flight, (FINISHED, [])
+        pending.wait()
 
     def hop(self, source: Staged, stage: int, arrives_here: bool) -> Staged:
         value = _plain(source.value)
@@ -42,26 +104,32 @@ class Wires:
         whole: Tensor = _Broadcast.apply(source, _plain(source.value), self)  # type: ignore[no-untyped-call]
         return whole
 
-    def send(self, tensor: Tensor, stage: int, gradient: bool) -> None:
-        peer = stage % self.ranks.size
+    def send(self, tensor: Tensor, stage: int) -> None:
         copy = tensor.detach().clone(memory_format=torch.contiguous_format)
-        while self._sent and is_done(self._sent[0][0]):
-            self._sent.pop(0)[0].wait()
-        if copy.numel():
-            flow = self._flows[gradient, self.ranks.index < peer]
-            self._sent.append((flow.send(copy.view(-1).view(torch.uint8), peer), copy))
+        if not copy.numel():
+            return
+        data = copy.view(-1).view(torch.uint8)
+        if self._inbox is None:
+            self._start([(data, stage % self.ranks.size)], [])
+        else:
+            self._outbox.append(data)
 
-    def receive(self, form: Form, stage: int, gradient: bool) -> Tensor:
-        peer = stage % self.ranks.size
-        tensor = torch.empty(form.shape, dtype=form.dtype, device=self.device)
-        if tensor.numel():
-            flow = self._flows[gradient, peer < self.ranks.index]
-            flow.receive(tensor.view(-1).view(torch.uint8), peer).wait()
-        return tensor
+    def receive(self, form: Form, stage: int) -> Tensor:
+        if not (size := math.prod(form.shape) * form.dtype.itemsize):
+            return torch.empty(form.shape, dtype=form.dtype, device=self.device)
+        if self._inbox is None:
+            self._start([], [(data := self._buffer(size), stage % self.ranks.size)])
+        elif not self._inbox or len(data := self._inbox.popleft()) != size:
+            raise _out_of_step()
+        # Not a view, so that the model may change it in place.
+        return data.view(form.dtype).view(form.shape).data
 
-    def drain(self) -> None:
-        while self._sent:
-            self._sent.pop(0)[0].wait()
+
+def _out_of_step() -> IsotrainError:
+    return IsotrainError(
+        "The pipeline's stages disagree on which tensors pass between them. Every rank must run "
+        "the same operations on a micro-batch: let no branch in loss_fn depend on the rank."
+    )
 
 
 class _Hop(torch.autograd.Function):
@@ -73,10 +141,10 @@ class _Hop(torch.autograd.Function):
         ctx.wires, ctx.form, ctx.stages = wires, Form.of(source), (source.stage, stage)
         ctx.leaves, ctx.arrives = value is not None, arrives
         if value is not None:
-            wires.send(value, stage, gradient=False)
+            wires.send(value, stage)
         received = torch.empty(0, device=wires.device)
         if arrives:
-            received = wires.receive(ctx.form, source.stage, gradient=False)
+            received = wires.receive(ctx.form, source.stage)
         return Staged.unlinked(source.director, stage, ctx.form, None), received
 
     @staticmethod
@@ -85,8 +153,8 @@ class _Hop(torch.autograd.Function):
         if ctx.arrives:
             if gradient is None:
                 gradient = torch.zeros(form.shape, dtype=form.dtype, device=wires.device)
-            wires.send(gradient, source, gradient=True)
-        returned = wires.receive(form, target, gradient=True) if ctx.leaves else None
+            wires.send(gradient, source)
+        returned = wires.receive(form, target) if ctx.leaves else None
         return None, returned, None, None, None
 
 
