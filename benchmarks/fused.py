@@ -2,8 +2,8 @@
 
     python benchmarks/fused.py [NAME ...] [--rounds 15] [--no-compile]
 
-The forms take turns on one thread, or on a GPU if there is one. "Generated" is what `torch.compile`
-makes of the single operations, as it does under `compile=True`.
+The forms take turns on one thread in float32, or in bf16 on a GPU if there is one. "Generated" is
+what `torch.compile` makes of the single operations, as it does under `compile=True`.
 """
 
 import argparse
@@ -22,6 +22,7 @@ from isotrain import kernels
 from isotrain.parallel.data.clipping import clip_norm
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+DTYPE = torch.float32 if DEVICE.type == "cpu" else torch.bfloat16
 TOKENS, WIDTH, HIDDEN, WORDS, HEADS, LENGTH = 1024, 576, 1536, 8192, 9, 512
 STREAM, SCORES = (TOKENS, WIDTH), (2, HEADS, LENGTH, LENGTH)
 LABELS = torch.randint(WORDS, (TOKENS,), device=DEVICE)
@@ -46,8 +47,8 @@ def softmax(scores, allowed):
 LAYERS = {
     "linear": (F.linear, kernels.linear, [STREAM, (HIDDEN, WIDTH)]),
     "linear + cross-entropy": (
-        lambda x, w: F.cross_entropy(F.linear(x, w), LABELS, reduction="sum"),
-        lambda x, w: kernels.linear_cross_entropy(x, w, None, LABELS),
+        lambda x, w: F.cross_entropy(F.linear(x, w).float(), LABELS, reduction="sum"),
+        lambda x, w: kernels.linear_cross_entropy(x, w, None, LABELS, -100, torch.float32),
         [STREAM, (WORDS, WIDTH)],
     ),
     "layer norm": (
@@ -90,8 +91,8 @@ LAYERS = {
 UPDATE = "unscale + norm + clip + AdamW"
 
 
-def drawn(shapes):
-    return [torch.randn(shape, device=DEVICE).mul_(0.1).requires_grad_() for shape in shapes]
+def drawn(shapes, dtype=torch.float32):
+    return [(torch.randn(x, device=DEVICE, dtype=dtype) * 0.1).requires_grad_() for x in shapes]
 
 
 def both_passes(function, inputs):
@@ -163,7 +164,7 @@ def main():
             cells = [*race([update(False), update(True)], args.rounds), "", ""]
         else:
             *forms, shapes = LAYERS[name]
-            inputs = drawn(shapes)
+            inputs = drawn(shapes, DTYPE)
             kept = ", ".join(f"{kept_bytes(form, inputs) / 1e6:.1f}" for form in forms)
             forms += [] if args.no_compile else [torch.compile(forms[0])]
             cells = race([both_passes(form, inputs) for form in forms], args.rounds)

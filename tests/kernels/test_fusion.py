@@ -17,7 +17,7 @@ from isotrain.parallel.data.graph import walk
 from isotrain.parallel.fusion import fuse
 from isotrain.parallel.fusion.logits import Logits
 from tests import cases
-from tests.harness import assert_close, assert_same, gradients, run_engine, run_ranks
+from tests.harness import DEVICE, assert_close, assert_same, gradients, run_engine, run_ranks
 
 WIDTH, WORDS = 6, 11
 
@@ -281,6 +281,7 @@ def long_rows():
     return torch.randint(WORDS, (9, 300), generator=torch.Generator().manual_seed(0))
 
 
+@pytest.mark.cpu("a GPU's fused loss is Liger's, which test_gpu.py interprets")
 def test_fused_losses_give_one_process_s_numbers():
     def loss(model, ids):
         value = shifted_loss(model(ids), ids)
@@ -292,6 +293,7 @@ def test_fused_losses_give_one_process_s_numbers():
     assert_same(case, "micro=2", "dp=2", "dp=2,zero=3", "dp=2,zero=2,micro=2")
 
 
+@pytest.mark.cpu("a GPU's fused loss is Liger's, which test_gpu.py interprets")
 def test_the_zoo_fuses_its_loss_in_a_pipeline_too():
     def gpt():
         torch.manual_seed(0)
@@ -314,7 +316,7 @@ def test_the_zoo_fuses_its_loss_in_a_pipeline_too():
 def test_weight_gradients_are_written_where_they_are_summed():
     def case(engine):
         model = engine.prepare(both(Speller)[1])
-        loss = model(IDS[:1, :5]).sum()
+        loss = model(IDS[:1, :5].to(engine.device)).sum()
         returned = []
         for _, node in walk([loss]).nodes:
             if node.name() in ("_LinearBackward", "_EmbeddingBackward"):
@@ -325,7 +327,8 @@ def test_weight_gradients_are_written_where_they_are_summed():
     plain = both(Speller)[1]
     plain(IDS[:1, :5]).sum().backward()
     for returned, found in run_engine(case, "dp=2"):
-        assert returned == [None, None]
+        # A GPU leaves the embedding to torch.
+        assert returned == [None] * (2 if DEVICE == "cpu" else 1)
         assert_close(found, gradients(plain))
 
 
@@ -361,7 +364,7 @@ def test_only_the_backward_pass_itself_writes_gradients_and_only_of_trained_weig
 def test_fusion_is_off_only_in_a_plain_process(layout, argument, variable, expected):
     def case():
         model = Engine(layout, fuse=argument).prepare(Speller())
-        return "_LinearBackward" in nodes(model(IDS[:1, :5]))
+        return "_LinearBackward" in nodes(model(IDS[:1, :5].to(DEVICE)))
 
     assert run_ranks(case, 1, env={"ISOTRAIN_FUSE": variable}) == [expected]
 

@@ -42,7 +42,7 @@ def scaled_softmax(
 
     As in torch's fused attention, a query that may see no key gets zeros.
     """
-    if not are_alike(scores) or scores.dtype not in (torch.float32, torch.float64):
+    if not (scores.is_cpu and are_alike(scores) and scores.dtype in (torch.float32, torch.float64)):
         return NotImplemented
     if mask is not None and (mask.requires_grad or mask.dtype not in (torch.bool, scores.dtype)):
         return NotImplemented

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from isotrain.kernels.blas import matmul, matmul_into
+from isotrain.kernels.checks import Outcomes, checks, outcome, sample
 from isotrain.kernels.dispatch import (
     are_alike,
     autocast_dtype,
@@ -52,6 +53,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     recorded = needs_gradient(x, weight, bias)
     if dtype is not None and not recorded:
         return NotImplemented
+    if not x.is_cpu and not (recorded and _linear_agrees(x.device, dtype or x.dtype)):
+        return NotImplemented
     rows, cast = x.reshape(-1, x.size(-1)), None
     if dtype is not None:
         rows, cast, bias = (
@@ -65,6 +68,13 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
         with torch.no_grad():
             product = matmul(rows, weight.T, bias)
     return product if x.ndim == 2 else product.view(*x.shape[:-1], -1)
+
+
+@checks("isotrain's linear layer", "Please report this. fuse=False turns all kernels off.")
+def _linear_agrees(device: torch.device, dtype: torch.dtype) -> Outcomes:
+    rows, weight, biases = sample(device, dtype, 3, 16, 16)
+    found = outcome(lambda *given: _Linear.apply(*given, None), rows, weight, biases[0])  # type: ignore[no-untyped-call]
+    return found, outcome(_linear, rows, weight, biases[0])
 
 
 def fits_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
@@ -114,7 +124,8 @@ def embedding(indexes: Tensor, weight: Tensor, padding: int | None = None) -> An
     # In half precision, torch's kernel adds up a row's gradients in float32.
     if not needs_gradient(weight) or weight.dtype not in (torch.float32, torch.float64):
         return NotImplemented
-    if indexes.is_nested or not indexes.numel() or not are_alike(weight):
+    # On a GPU only torch's own kernel adds in a fixed order, and fast, when an index repeats.
+    if not weight.is_cpu or indexes.is_nested or not indexes.numel() or not are_alike(weight):
         return NotImplemented
     return _Embedding.apply(indexes, weight, padding)  # type: ignore[no-untyped-call]
 
@@ -135,14 +146,7 @@ class _Embedding(torch.autograd.Function):
         if ctx.padding is not None:
             rows = rows.masked_fill((indexes == ctx.padding % ctx.shape[0]).unsqueeze(1), 0)
         if not _has_destination(ctx):
-            return None, _add_rows(rows.new_zeros(ctx.shape), indexes, rows), None
+            return None, rows.new_zeros(ctx.shape).index_add_(0, indexes, rows), None
         total, started = ctx.destination()
-        _add_rows(total if started else total.zero_(), indexes, rows)
+        (total if started else total.zero_()).index_add_(0, indexes, rows)
         return None, None, None
-
-
-def _add_rows(total: Tensor, indexes: Tensor, rows: Tensor) -> Tensor:
-    # Of the two, each adds in a fixed order on only one kind of device.
-    if total.is_cpu:
-        return total.index_add_(0, indexes, rows)
-    return total.index_put_((indexes,), rows, accumulate=True)

@@ -9,13 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from isotrain import kernels
+from isotrain.kernels.checks import recording_apart
+from isotrain.kernels.dispatch import autocast_dtype
 from isotrain.parallel.fusion.logits import deferred_logits
-from isotrain.parallel.fusion.probe import Probe, recording_apart, settings
+from isotrain.parallel.fusion.probe import Form, Probe, settings
 from isotrain.parallel.fusion.recognition import Kernel, recogniser_for
-from isotrain.precision.casts import Replacement
-from isotrain.torch_internals import (
-    without_dispatch_modes,
-)
+from isotrain.precision.casts import HALVES, Replacement
+from isotrain.torch_internals import own_parameters, without_dispatch_modes
+
+_CPU = torch.device("cpu")
 
 
 def fuse(model: nn.Module, leave: Iterable[nn.Module] = ()) -> None:
@@ -94,15 +96,21 @@ class _Recognised:
         self._probes_left = 16
 
     def __call__(self, module: nn.Module, x: Tensor) -> Tensor | None:
-        # In half precision, a kernel would round at other points than the module does.
-        if x.dtype not in (torch.float32, torch.float64) or x.is_nested or x.ndim < 2:
+        dtype, device = x.dtype, x.device
+        on_gpu = device.type not in ("cpu", "meta")
+        # In half precision a kernel rounds at other points than the module. Only a GPU repays that.
+        suits = dtype in (torch.float32, torch.float64) or (on_gpu and dtype in HALVES)
+        if not suits or x.is_nested or x.ndim < 2:
             return None
-        form = (x.ndim, x.size(-1), x.dtype)
-        if (key := (*form, settings(module))) not in self._known:
+        form = Form(x.ndim, x.size(-1), dtype, device if on_gpu else _CPU)
+        if on_gpu:
+            weights = ((k, p.dtype) for k, p in own_parameters(module).items() if p is not None)
+            form = form._replace(autocast=autocast_dtype(x), weights=tuple(weights))
+        if (key := (form, settings(module))) not in self._known:
             if not self._probes_left or (recognise := recogniser_for(module)) is None:
                 return None
             self._probes_left -= 1
             with recording_apart(), without_dispatch_modes():
-                self._known[key] = recognise(module, Probe(module, *form))
+                self._known[key] = recognise(module, Probe(module, form))
         kernel = self._known[key]
         return None if kernel is None else kernel(module, x)

@@ -22,10 +22,10 @@ from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from isotrain import kernels
 from isotrain.errors import IsotrainError
-from isotrain.kernels.cross_entropy import chunk_rows
+from isotrain.kernels.checks import recording_apart
+from isotrain.kernels.cross_entropy import chunk_rows, has_kernel
 from isotrain.kernels.dispatch import are_alike, autocast_dtype, kernel_for, needs_gradient
 from isotrain.kernels.weights import fits_linear
-from isotrain.parallel.fusion.probe import recording_apart
 from isotrain.sharding.wrapper import Function, Wrapper, operation_name
 from isotrain.torch_internals import (
     is_whole_pass,
@@ -55,7 +55,7 @@ def deferred_logits(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> An
     dtype = dtype or x.dtype
     if not fits_linear(x, weight, bias) or x.numel() // x.size(-1) <= chunk_rows(x.size(-1)):
         return NotImplemented
-    if dtype == torch.float16 or saves_through_hooks():
+    if saves_through_hooks() or not has_kernel(x, len(weight), dtype):
         return NotImplemented
     # Copies, since the logits may be read after the next step, or after zero=3 frees the weight.
     head = _Head(weight.to(dtype, copy=True), None if bias is None else bias.to(dtype, copy=True))

@@ -8,23 +8,22 @@ so does the verdict.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import BuiltinFunctionType, FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 
+from isotrain.kernels.checks import Outcomes, outcome, passes, sample
 from isotrain.sharding.wrapper import Function, operation_name
 from isotrain.torch_internals import (
     own_buffers,
     own_modules,
     own_parameters,
     without_autocast,
-    without_modes,
 )
 
 _SMOOTH = frozenset(
@@ -90,12 +89,25 @@ def _copy(module: nn.Module, members: Mapping[str, Any]) -> nn.Module:
     return copy
 
 
-class Probe:
-    """Runs a module's own forward on small inputs with the rank, width and dtype of a real one."""
+class Form(NamedTuple):
+    """What a verdict depends on, beside the module's settings. The last two count on a GPU."""
 
-    def __init__(self, module: nn.Module, ndim: int, width: int, dtype: torch.dtype) -> None:
-        self._module, self._dtype = module, dtype
-        self._shape = (*range(ndim + 1, 2, -1), width)
+    ndim: int
+    width: int
+    dtype: torch.dtype
+    device: torch.device
+    autocast: torch.dtype | None = None
+    weights: tuple[tuple[str, torch.dtype], ...] = ()
+
+
+class Probe:
+    """Runs a module's own forward on small inputs with the rank and width of a real one."""
+
+    def __init__(self, module: nn.Module, form: Form) -> None:
+        self._module, self._form = module, form
+        # Half precision is too coarse to tell one formula from another.
+        self._dtype = torch.promote_types(form.dtype, torch.float32)
+        self._shape = (*range(form.ndim + 1, 2, -1), form.width)
         self._generator = torch.Generator().manual_seed(0)
 
     def vector(self) -> Tensor:
@@ -126,6 +138,37 @@ class Probe:
                     return False
         return True
 
+    def on_device(self, formula: Callable[..., Tensor]) -> Callable[..., Tensor] | None:
+        """`formula(x, **weights)`, with the result's dtype that the module has on a GPU.
+
+        That follows from the module's casts and from autocast, so the module is run there.
+        """
+        device, autocast, weights = self._form.device, self._form.autocast, dict(self._form.weights)
+        if device.type == "cpu":
+            return formula
+
+        def own(x: Tensor, *values: Tensor) -> Tensor:
+            with torch.autocast(device.type, autocast, autocast is not None, cache_enabled=False):
+                return self._run(x, dict(zip(weights, values, strict=True)), _SMOOTH | CASTS)
+
+        inputs = [sample(device, self._form.dtype, *self._shape)]
+        for seed, dtype in enumerate(weights.values(), 1):
+            inputs.append(sample(device, dtype, self._shape[-1], seed=seed))
+        try:
+            expected = outcome(own, *inputs)
+        except Exception:  # In this dtype it does more than the formula.
+            return None
+        wide = functools.reduce(torch.promote_types, (x.dtype for x in expected))
+        kernel = functools.partial(_in_dtypes, formula, wide, expected[0].dtype)
+
+        def compare(_: torch.device) -> Outcomes:
+            named = lambda x, *values: kernel(x, **dict(zip(weights, values, strict=True)))  # noqa: E731
+            return outcome(named, *inputs), expected
+
+        name = f"torch's kernel for {type(self._module).__name__}"
+        remedy = "Pass fuse=False to do without kernels."
+        return kernel if passes(name, remedy, compare, device) else None
+
     def _random(self, shape: Sequence[int]) -> Tensor:
         return torch.randn(shape, generator=self._generator, dtype=self._dtype, device="cpu")
 
@@ -141,6 +184,18 @@ class Probe:
         return y
 
 
+def _in_dtypes(
+    formula: Callable[..., Tensor],
+    wide: torch.dtype,
+    result: torch.dtype,
+    x: Tensor,
+    **weights: Tensor,
+) -> Tensor:
+    # torch's norms are fused only for operands of one dtype, and autocast would make that float32.
+    with without_autocast():
+        return formula(x.to(wide), **{k: w.to(wide) for k, w in weights.items()}).to(result)
+
+
 class _Only(TorchFunctionMode):
     def __init__(self, allowed: frozenset[str]) -> None:
         super().__init__()
@@ -152,16 +207,3 @@ class _Only(TorchFunctionMode):
         if operation_name(func) not in self._allowed or (kwargs or {}).get("inplace"):
             raise _NotAFormula
         return func(*args, **(kwargs or {}))
-
-
-@contextmanager
-def recording_apart() -> Iterator[None]:
-    """Record gradients, whatever the mode, autocast or checkpoint of the pass under way."""
-    with (
-        without_modes(),
-        without_autocast(),
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        saved_tensors_hooks(Tensor.detach, lambda saved: saved),
-    ):
-        yield

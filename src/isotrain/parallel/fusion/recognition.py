@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from isotrain import kernels
 from isotrain.parallel.fusion.probe import CASTS, Probe, is_activation
+from isotrain.precision.casts import Replacement
 from isotrain.torch_internals import has_call_hooks, own_modules, own_parameters
 
 # Computes a module's output, or gives None for an input that is left to the module.
@@ -35,42 +36,42 @@ def recogniser_for(module: nn.Module) -> Recogniser | None:
 
 def _norm(module: nn.Module, probe: Probe) -> Kernel | None:
     members = {k: probe.vector() for k, p in own_parameters(module).items() if p is not None}
-    weight, bias = members["weight"], members.get("bias")
     for eps in (
         v for key, v in vars(module).items() if "eps" in key and type(v) is float and v > 0
     ):
         # Only the smallest inputs show where the epsilon is added.
         scales = (1, math.sqrt(eps))
-        for function in (_rms_norm, _layer_norm) if bias is None else (_layer_norm,):
-            formula = functools.partial(function, weight=weight, bias=bias, eps=eps)
-            if probe.agrees(formula, scales, members, CASTS):
-                return functools.partial(_normalise, function, eps)
+        for function in (_rms_norm, _layer_norm) if "bias" not in members else (_layer_norm,):
+            formula = functools.partial(function, eps=eps)
+            if probe.agrees(functools.partial(formula, **members), scales, members, CASTS):
+                norm = probe.on_device(formula)
+                return None if norm is None else functools.partial(_normalise, norm)
     return None
 
 
-def _rms_norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
+def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return kernels.rms_norm(x, weight, eps)
 
 
-def _layer_norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
+def _layer_norm(x: Tensor, weight: Tensor, eps: float, bias: Tensor | None = None) -> Tensor:
     return F.layer_norm(x, weight.shape, weight, bias, eps)
 
 
-def _normalise(
-    function: Callable[..., Tensor], eps: float, module: Any, x: Tensor
-) -> Tensor | None:
-    weight, bias = module.weight, own_parameters(module).get("bias")
-    forms = {(w.shape, w.dtype) for w in (weight, bias) if w is not None}
-    fits = (
-        forms == {(x.shape[-1:], x.dtype)} and x.is_contiguous() and kernels.can_fuse(weight, bias)
+def _normalise(norm: Callable[..., Tensor], module: Any, x: Tensor) -> Tensor | None:
+    weights = {k: getattr(module, k) for k, p in own_parameters(module).items() if p is not None}
+    # On a GPU, the norm casts its operands.
+    fits = all(
+        w.shape == x.shape[-1:] and (w.dtype == x.dtype or not x.is_cpu) for w in weights.values()
     )
-    return function(x, weight, bias, eps) if fits else None
+    suits = fits and x.is_contiguous() and kernels.can_fuse(*weights.values())
+    return norm(x, **weights) if suits else None
 
 
 def _gelu(module: nn.Module, probe: Probe) -> Kernel | None:
     forms = (functools.partial(F.gelu, approximate=form) for form in ("none", "tanh"))
     gelu = next((form for form in forms if probe.agrees(form, (1, 4), {}, CASTS)), None)
-    return None if gelu is None else lambda _, x: gelu(x)
+    kernel = None if gelu is None else probe.on_device(gelu)
+    return None if kernel is None else lambda _, x: kernel(x)
 
 
 def _projections(module: nn.Module) -> list[str]:
@@ -105,7 +106,7 @@ def _gated(module: nn.Module, probe: Probe) -> Kernel | None:
 
 
 def _swiglu(gate: Any, up: Any, down: Any, x: Tensor) -> Any:
-    return down(kernels.swiglu(gate(x), up(x)))
+    return down(F.silu(gate(x)) * up(x))
 
 
 def _through_gate(order: tuple[str, ...], skipped: list[str], module: Any, x: Tensor) -> Any:
@@ -113,4 +114,11 @@ def _through_gate(order: tuple[str, ...], skipped: list[str], module: Any, x: Te
     if any(has_call_hooks(layers[name]) for name in skipped):
         return None
     gate, up, down = (layers[name] for name in order)
-    return _swiglu(gate, up, down, x)
+    overwrite = _keeps_no_output(gate) and _keeps_no_output(up)
+    return down(kernels.swiglu(gate(x), up(x), overwrite))
+
+
+def _keeps_no_output(layer: nn.Module) -> bool:
+    """Whether this is a plain linear layer, whose result only its caller sees."""
+    own = layer.forward.__wrapped__ if isinstance(layer.forward, Replacement) else None
+    return getattr(own, "__func__", None) is nn.Linear.forward and not has_call_hooks(layer)
