@@ -160,3 +160,46 @@ def test_different_calls_are_an_error_on_every_rank():
             own.rollcall.meet(["gather", "backward"][own.job.rank])
 
     harness.run_ranks(case, 2)
+
+
+def stuck_in_nccl(then):
+    """Rank 0 queues an all-reduce and reads its result, while rank 1 does something else."""
+
+    def case():
+        from tests.simcuda.nccl import queueing
+
+        mesh()
+        own = mesh(timeout=4)
+        own.world.all_reduce(total := torch.ones(1, device=own.device))
+        if own.job.rank == 1:
+            return then(own)
+        with queueing():
+            own.world.all_reduce(total)
+            return total.item()
+
+    return case
+
+
+@pytest.mark.sim
+def test_a_hang_inside_nccl_names_the_rank_and_the_line(run_to_exit):
+    codes, logs = run_to_exit(
+        stuck_in_nccl(lambda _: time.sleep(600)), 2, slow_after=1, frozen_after=1
+    )
+    assert codes == [1, 1]
+    ranks = r"rank 1 is slow:\n  rank 1: at work at \S+:\d+\n  rank 0: waiting at \S+:\d+"
+    assert re.search(
+        f"(?s)after \\d s of a possible 4, {ranks}.*timed out after 4 s. {ranks}", logs[0]
+    )
+
+
+@pytest.mark.sim
+def test_a_rank_that_leaves_another_inside_nccl_is_named(run_to_exit):
+    def leave(own):
+        # Its sockets stay open, as NCCL's peers would not notice them close.
+        own.job.watchdog.leave()
+        time.sleep(4)
+        os._exit(0)
+
+    codes, logs = run_to_exit(stuck_in_nccl(leave), 2, frozen_after=1)
+    assert codes == [1, 0]
+    assert re.search(r"rank 0: a collective at \S+:\d+\n  rank 1: exited after", logs[0])
