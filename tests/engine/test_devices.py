@@ -164,7 +164,7 @@ def test_offloaded_state_works_with_tensors_on_the_device():
 def test_sharded_weights_refuse_to_leave_their_device():
     def case(engine):
         model = engine.prepare(mlp())
-        with pytest.raises(IsotrainError, match="cannot move from cuda:. to cpu.*deepcopy"):
+        with pytest.raises(IsotrainError, match=r"cannot move from cuda:. to cpu.*deepcopy"):
             model.cpu()
         return all(p.is_cpu for p in copy.deepcopy(model).cpu().parameters())
 
