@@ -44,12 +44,18 @@ def interpret(device):
         wide = (cast(self, x, tl.float32) for x in (left, right))
         return rounded(self, binary(self, *wide, operation), tl.bfloat16)
 
+    def patch_tensor(kind, scope):
+        """Triton 3.6 takes a loop's bound by `int` of a vector, which NumPy 2.4 refuses."""
+        patch(kind, scope)
+        scope.set_attr(kind, "__index__", lambda self: self.handle.data.item())
+
     def in_place(self, arguments, options):
         """A simulated GPU's memory is the host's, and copies to the host would count as waits."""
         launches.append(self.fn.__name__)
         return arguments, options
 
     interpreter._implicit_cvt, builder.cast_impl, builder.binary_op = argument, rounded, arithmetic
+    patch, interpreter._patch_lang_tensor = interpreter._patch_lang_tensor, patch_tensor
     executor._init_args_hst, executor._restore_args_dev = in_place, lambda *_: None
     # torch may have imported Triton's own functions before the variable was set.
     jit.JITFunction.__call__ = lambda self, *args, **options: interpreter.InterpretedFunction(
