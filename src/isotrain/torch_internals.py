@@ -168,6 +168,13 @@ def never_compile_alone(function: Any) -> None:
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
 
 
+def has_compiled() -> bool:
+    """Whether `torch.compile` has been applied to anything in this process."""
+    from torch._dynamo import eval_frame
+
+    return any(map(callable, eval_frame.cached_backends.values()))
+
+
 def fake_tensors() -> Any:
     """A mode in which operations work out shapes and dtypes, and compute nothing."""
     from torch._subclasses.fake_tensor import FakeTensorMode

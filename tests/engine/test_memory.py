@@ -34,7 +34,7 @@ def stack():
     ("layout", "shares"),
     [
         ("dp=4,zero=0", (1, 1, 1)),
-        ("dp=4", (1, 1, 1 / 4)),
+        ("dp=4", (1, 1 / 4, 1 / 4)),
         ("dp=4,zero=2", (1, 1 / 4, 1 / 4)),
         pytest.param("dp=3,zero=3", (1 / 3, 1 / 3, 1 / 3), marks=pytest.mark.quick),
         ("dp=4,zero=3,replicas=2", (1 / 2, 1 / 2, 1 / 2)),

@@ -33,6 +33,8 @@ FOUR = [
     "tp=4,tp_mode=2d",
     "dp=2,pp=2,zero=2,micro=2,schedule=zero-bubble",
     "tp=2,sp=true,pp=2",
+    *("dp=4,zero=1,replicas=2", "dp=2,pp=2,micro=2", "dp=2,cp=2,zero=3,micro=2"),
+    "cp=2,pp=2,micro=2,schedule=zero-bubble",
 ]
 
 
@@ -42,8 +44,9 @@ FOUR = [
         (functools.partial(llama, 4), TWO, "fp32"),
         (nano, FOUR, "fp32"),
         (nano, ["dp=2,zero=3", "tp=2"], "bf16,weights=half"),
+        (nano, ["dp=2,zero=3", "cp=2,micro=2", "cp=2,recompute=full"], "bf16"),
     ],
-    ids=["two ranks", "four ranks", "half weights"],
+    ids=["two ranks", "four ranks", "half weights", "autocast"],
 )
 def test_predicted_bytes_are_the_counted_ones(build, layouts, precision):
     results = predicted_and_measured(build, text(8, 12), layouts, precision)

@@ -20,6 +20,7 @@ from isotrain.parallel.compiling import can_compile, compile_forward
 from isotrain.parallel.data.optimizer import ParallelOptimizer
 from isotrain.parallel.data.reducer import Reducer
 from isotrain.parallel.data.residency import Unit
+from isotrain.parallel.data.rounded import gathers_rounded
 from isotrain.parallel.data.slots import Slot
 from isotrain.parallel.data.store import Store, from_first_rank, is_plain, is_stored
 from isotrain.parallel.expert import ExpertParallel
@@ -80,6 +81,7 @@ class Parallelism:
             # The compiler generates kernels of its own.
             fuse(model, leave=(blocks.values() or [model]) if compiles else ())
         halved = self.policy.adapt(model)
+        rounded = self.policy.rounded(model) if gathers_rounded(layout) and not compiles else {}
         stages = Stages(model, blocks, layout)
         experts = ExpertParallel(model, self.batch, self.store) if self.store else None
 
@@ -87,7 +89,7 @@ class Parallelism:
         blank = materialize.blank_modules(model)
         if blank:
             self.batch.randomness.align(mesh.host_world)
-        self._place(model, blocks, tensor, stages, experts, halved)
+        self._place(model, blocks, tensor, stages, experts, halved, rounded)
         if blank:
             materialize.initialise(model, blank)
             prepared.unset = materialize.still_unset(model, mesh)
@@ -182,6 +184,7 @@ class Parallelism:
         stages: Stages,
         experts: ExpertParallel | None,
         halved: dict[int, torch.dtype],
+        rounded: dict[int, torch.dtype],
     ) -> None:
         mesh, store = self.mesh, self.store
         for buffer in materialize.buffers_of(model):
@@ -211,7 +214,8 @@ class Parallelism:
                 used_by = stages.of_parameter(p)
                 by_rank = stages.spread(regions, used_by)
                 dtype = halved.get(id(p), p.dtype)
-                slots.append(Slot(names[id(p)], p, peers, by_rank, dtype, used_by, present))
+                where = peers, by_rank, dtype, used_by, present, rounded.get(id(p))
+                slots.append(Slot(names[id(p)], p, *where))
             return slots
 
         store.add(
@@ -287,6 +291,9 @@ class Parallelism:
                 )
             self.mesh.rollcall.meet("backward")
             self.store.add_loose(list(loose.values()), tuple(range(layout.pp)))  # type: ignore[arg-type]
+        self.store.shard_gradients(
+            (p, o.shards) for o in self.optimizers for p in o.all_parameters()
+        )
 
     def parameter_names(self) -> dict[int, str]:
         names: dict[int, str] = {}

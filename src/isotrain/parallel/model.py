@@ -15,6 +15,7 @@ from isotrain.batch.context import GlobalBatch
 from isotrain.batch.formula import attach, formula_of
 from isotrain.batch.share import set_tag, tag_of
 from isotrain.errors import IsotrainError
+from isotrain.parallel.data.rounded import Rounded
 from isotrain.parallel.data.store import Store
 from isotrain.parallel.intercept import Forward, swapped
 from isotrain.parallel.materialize import still_unset
@@ -60,7 +61,7 @@ class Site:
                 results = nests.tensors(output)
                 for node in {t.grad_fn for t in results if t.grad_fn and not keep}:
                     node.register_prehook(self._store.residency.refuse_unarmed)
-                views = [t for t in results if _storage(t) in weights]
+                views = [t for t in results if isinstance(t, Rounded) or _storage(t) in weights]
                 # A view of a weight, such as a slice of a position table, is about to be freed.
                 copies = {id(view): view.clone() for view in views}
                 return (

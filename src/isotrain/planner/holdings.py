@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import torch
 
 from isotrain.layout import Layout
-from isotrain.parallel.data.slots import ALIGNMENT, group_for_buckets
+from isotrain.parallel.data.rounded import gathers_rounded
+from isotrain.parallel.data.slots import ALIGNMENT, group_for_buckets, size_of_shard
 from isotrain.parallel.plan import Entry
 from isotrain.parallel.tensor.table import Table
 from isotrain.planner.workload import Weight, Workload
@@ -27,6 +28,7 @@ class Bucket:
     first: Weight
     stages: tuple[int, ...]
     elements: int
+    gathered_dtype: torch.dtype
 
 
 class Division(NamedTuple):
@@ -47,7 +49,7 @@ class Division(NamedTuple):
         return Division(everyone, shards, replicas, count, zero if count > 1 else 0)
 
     def shard(self, bucket: Bucket) -> int:
-        return -(-bucket.elements // self.ranks)
+        return size_of_shard(bucket.elements, self.ranks)
 
     def whole(self, bucket: Bucket) -> int:
         return self.shard(bucket) * self.ranks
@@ -65,7 +67,8 @@ def buckets_of(workload: Workload, layout: Layout) -> list[list[Bucket]]:
             size = _piece(table, workload.plan.entries[weight.name])
         slot = SimpleNamespace(
             weight=weight,
-            size=size,
+            largest_size=size,
+            rounded_to=weight.rounded_to if gathers_rounded(layout) else None,
             dtype=weight.dtype,
             compute_dtype=weight.compute_dtype,
             parameter=SimpleNamespace(requires_grad=weight.trainable),
@@ -85,8 +88,9 @@ def buckets_of(workload: Workload, layout: Layout) -> list[list[Bucket]]:
 def _bucket(slots: Sequence[Any]) -> Bucket:
     end = 0
     for slot in slots:
-        end = -(-end // ALIGNMENT) * ALIGNMENT + slot.size
-    return Bucket({s.weight.name: s.size for s in slots}, slots[0].weight, slots[0].stages, end)
+        end = -(-end // ALIGNMENT) * ALIGNMENT + slot.largest_size
+    first, pieces = slots[0], {slot.weight.name: slot.largest_size for slot in slots}
+    return Bucket(pieces, first.weight, first.stages, end, first.rounded_to or first.compute_dtype)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -160,6 +160,8 @@ class _Walk:
         """The bytes of a bucket's gradient that stay, and those held only while it is summed."""
         division, itemsize = self._step.division(bucket), bucket.first.dtype.itemsize
         whole, shard = division.whole(bucket) * itemsize, division.shard(bucket) * itemsize
+        if division.zero == 1 and len(self._step.parts) == 1:
+            return shard, whole
         if division.zero < 2:
             return whole * is_first, 0
         return (shard, whole) if is_first else (0, whole + shard)

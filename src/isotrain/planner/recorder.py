@@ -47,6 +47,8 @@ class Segment:
     backward: Span = field(default_factory=Span)
     # The weights that get a gradient here, named from the block or else from the model.
     trained: list[str] = field(default_factory=list)
+    # Pairs of such a name and the ranks over which the store sums that weight's gradient.
+    shared: list[tuple[str, Message]] = field(default_factory=list)
     recomputed: Work = field(default_factory=Work)
     # The length of the sequence that a block returns, if it returns one.
     length: int = 0
@@ -61,6 +63,7 @@ class Recorder:
         self._segments: list[Segment] = []
         self._first_nodes: list[int] = []
         self._storages: dict[int, weakref.ref[torch.UntypedStorage]] = {}
+        self._terms: dict[int, set[Message]] = {}
         self.recomputing = False
         self.begin("")
 
@@ -107,7 +110,12 @@ class Recorder:
         span.peak = max(span.peak, span.change)
         span.peak_with_gradients = max(span.peak_with_gradients, span.change + span.gradients)
 
+    def add_term(self, weight: Tensor, group: Group, _: Tensor) -> None:
+        axes = cast(_PaperGroup, group).axes
+        self._terms.setdefault(id(weight), set()).add(Message(group.name, axes, "all_reduce", 0))
+
     def arrived(self, name: str, weight: Tensor) -> None:
+        self._segment.shared += [(name, ranks) for ranks in self._terms.pop(id(weight), ())]
         self._segment.trained.append(name)
         self._span.gradients += weight.numel() * weight.itemsize
         weight.grad = None

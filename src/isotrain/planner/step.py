@@ -11,6 +11,7 @@ from isotrain.parallel.pipeline.schedules import schedule_for, stages_a_rank
 from isotrain.planner.holdings import Bucket, Division
 from isotrain.planner.recorder import Segment
 from isotrain.planner.tracing import Trace
+from isotrain.planner.work import Message
 from isotrain.planner.workload import Workload
 
 
@@ -22,6 +23,7 @@ class Stage:
     # The tensors that come from the stage before, and that go to the next: bytes whole and in part.
     received: list[tuple[int, int]]
     handed: list[tuple[int, int]]
+    shared: list[tuple[str, Message]]
 
 
 def part_sizes(layout: Layout, batch: int) -> list[int]:
@@ -83,12 +85,14 @@ class Step:
 
     def _cut(self, trace: Trace) -> list[Stage]:
         of_block = self.workload.stages(self.layout)[0]
-        stages = [Stage([], [], []) for _ in range(self.layout.pp * stages_a_rank(self.layout))]
+        stages = [Stage([], [], [], []) for _ in range(self.layout.pp * stages_a_rank(self.layout))]
         number, handed = 0, list[tuple[int, int]]()
-        for (block, segment), trained in zip(trace.calls, trace.trained, strict=True):
+        calls = zip(trace.calls, trace.trained, trace.shared, strict=True)
+        for (block, segment), trained, shared in calls:
             while number < of_block.get(block, 0):
                 stages[number].handed = stages[number + 1].received = handed
                 number += 1
             stages[number].calls.append((block, segment, trained))
+            stages[number].shared += shared
             handed = segment.handed if block else handed
         return stages

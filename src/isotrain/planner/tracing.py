@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from isotrain.batch import nests
 from isotrain.layout import Layout
 from isotrain.nn.moe import Experts
+from isotrain.parallel.data.graph import collect_terms, shared_leaf, walk
 from isotrain.parallel.intercept import Forward, swapped
 from isotrain.parallel.plan import Entry, Plan
 from isotrain.parallel.recompute import recompute
@@ -46,6 +47,8 @@ class Trace:
     ran: frozenset[str]
     # The names of the weights that each call gives a gradient.
     trained: list[list[str]]
+    # For each call, such names with the sum over `cp` and `tp` ranks that each needs, unsized.
+    shared: list[list[tuple[str, Message]]]
 
     @property
     def dispatches(self) -> int:
@@ -85,13 +88,20 @@ class Rehearsal:
                 self._output = None
                 loss = loss.whole() if isinstance(loss, Wrapper) else loss
                 if loss.requires_grad:
+                    self._collect_terms(loss)
                     run_backward([loss], [torch.ones_like(loss)])
             recorder.finish()
-        trained = [
-            [workload.first_names[f"{block}.{name}".lstrip(".")] for name in segment.trained]
-            for block, segment in recorder.calls
-        ]
-        return Trace(recorder.calls, frozenset(self._ran), trained)
+        trained, shared = [], []
+        for block, segment in recorder.calls:
+            names = {n: workload.first_names[f"{block}.{n}".lstrip(".")] for n in segment.trained}
+            trained.append([names[name] for name in segment.trained])
+            shared.append([(names[name], message) for name, message in segment.shared])
+        return Trace(recorder.calls, frozenset(self._ran), trained, shared)
+
+    def _collect_terms(self, loss: Tensor) -> None:
+        for _, node in walk([loss]).nodes if self._tensor else ():
+            if (leaf := shared_leaf(node)) is not None:
+                collect_terms(node, functools.partial(self._recorder.add_term, leaf))
 
     @contextlib.contextmanager
     def _installed(self) -> Iterator[None]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from isotrain.parallel.pipeline.schedules import stages_a_rank
@@ -29,9 +30,14 @@ def weight_traffic(step: Step, rank: int) -> Traffic:
         if sent := (2 if kind == "all_reduce" else 1) * whole * (ranks - 1) // ranks:
             to[Message("pp" if axes == ("pp",) else "dp", axes, kind, sent)] += count
 
+    shared: dict[str, set[Message]] = {}
+    for stage in step.stages[step.parts[0]][rank :: step.layout.pp]:
+        for name, message in stage.shared:
+            shared.setdefault(name, set()).add(message)
+
     for bucket in step.buckets[rank]:
         division, first = step.division(bucket), bucket.first
-        weights = division.whole(bucket) * first.compute_dtype.itemsize
+        weights = division.whole(bucket) * bucket.gathered_dtype.itemsize
         gradients = division.whole(bucket) * first.dtype.itemsize
         if division.zero == 3:
             ahead = step.passes_ahead(rank).total() // stages_a_rank(step.layout)
@@ -41,8 +47,10 @@ def weight_traffic(step: Step, rank: int) -> Traffic:
             continue
         # From zero=2 on, gradients are summed after every micro-batch.
         passes = parts * _own_stages(step, bucket, rank) if step.zero > 1 else 1
+        for message in _shared_sums(step, bucket, shared):
+            traffic.during_passes[message] += passes
         passes *= 1 + (step.zero > 1 and _is_partly_postponed(step, bucket))
-        if division.zero < 2:
+        if division.zero == 0:
             add(traffic.during_passes, "all_reduce", division.everyone, gradients, passes)
         else:
             add(traffic.during_passes, "reduce_scatter", division.shards, gradients, passes)
@@ -52,13 +60,24 @@ def weight_traffic(step: Step, rank: int) -> Traffic:
             add(traffic.after_update, "all_gather", division.shards, weights, 1)
         holders = len({stage % step.layout.pp for stage in bucket.stages})
         for elements in bucket.pieces.values() if holders > 1 else ():
-            size = min(elements, division.shard(bucket)) if division.zero > 1 else elements
+            size = min(elements, division.shard(bucket)) if division.zero else elements
             size *= first.dtype.itemsize
             if holders == step.layout.pp:
                 add(traffic.tied, "all_reduce", ("pp",), size, 1)
             else:
                 traffic.tied[Message("pp", ("pp",), "send", size)] += holders - 1
     return traffic
+
+
+def _shared_sums(step: Step, bucket: Bucket, shared: dict[str, set[Message]]) -> Iterator[Message]:
+    """The all-reduces of a bucket's gradients over the `cp` and `tp` ranks that share them."""
+    sizes: Counter[Message] = Counter()
+    for name, elements in bucket.pieces.items():
+        for message in shared.get(name, ()):
+            sizes[message] += elements * bucket.first.compute_dtype.itemsize
+    for message, size in sizes.items():
+        ranks = math.prod(step.axes[axis] for axis in message.axes)
+        yield message._replace(sent=2 * size * (ranks - 1) // ranks)
 
 
 def _is_partly_postponed(step: Step, bucket: Bucket) -> bool:

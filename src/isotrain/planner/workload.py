@@ -115,6 +115,8 @@ class Weight:
     compute_dtype: torch.dtype
     trainable: bool
     of_experts: bool
+    # The dtype in which zero=3 may gather it, if that is not `compute_dtype`.
+    rounded_to: torch.dtype | None = None
 
     @property
     def size(self) -> int:
@@ -152,7 +154,7 @@ class Workload:
         self._needed: frozenset[str] | None = None
         self._fuses = fuses
         fuse(self.model)
-        self._list_weights(self._apply_precision())
+        self._list_weights(*self._apply_precision())
 
         own = {id(parameter) for parameter in model.parameters()}
         self.others = [
@@ -230,7 +232,7 @@ class Workload:
                 failures.append(failure)
         raise failures[0]
 
-    def _apply_precision(self) -> dict[int, torch.dtype]:
+    def _apply_precision(self) -> tuple[dict[int, torch.dtype], dict[int, torch.dtype]]:
         """fp8 keeps bf16 tensors between its products, so it is traced as bf16."""
         precision = self.precision
         if precision.dtype == "fp8":
@@ -242,9 +244,11 @@ class Workload:
             halved = policy.adapt(self.model)
         if policy.is_mixed:
             intercept(self.model, policy.run_model)
-        return halved
+        return halved, policy.rounded(self.model) if precision is self.precision else {}
 
-    def _list_weights(self, halved: dict[int, torch.dtype]) -> None:
+    def _list_weights(
+        self, halved: dict[int, torch.dtype], rounded: dict[int, torch.dtype]
+    ) -> None:
         owners = {id(p): n for n, b in reversed(self.blocks.items()) for p in b.parameters()}
         stacks = {id(p) for m in self.experts.values() for p in m.parameters(recurse=False)}
         self._by_parameter = {}
@@ -257,6 +261,7 @@ class Workload:
                 halved.get(id(p), p.dtype),
                 p.requires_grad,
                 id(p) in stacks,
+                rounded.get(id(p)),
             )
         self.weights = {weight.name: weight for weight in self._by_parameter.values()}
         every_name = self.model.named_parameters(remove_duplicate=False)

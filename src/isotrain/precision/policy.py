@@ -22,6 +22,7 @@ _NORM = re.compile(r"Norm(?![a-z])")
 _MIXED_NORMS = (nn.LayerNorm, nn.GroupNorm, nn.BatchNorm1d)
 # On some devices autocast does not bring their inputs to the dtype of their weights.
 _NOT_AUTOCAST = (nn.RNNBase, nn.RNNCellBase, nn.Bilinear, nn.EmbeddingBag)
+_PRODUCTS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 class Policy:
@@ -59,6 +60,18 @@ class Policy:
         for module in _called(listed):
             InDtype(module, self._dtype(bool(verdicts[module])), self._device)
         return self._halve(model, verdicts) if self._precision.weights == "half" else {}
+
+    def rounded(self, model: nn.Module) -> dict[int, torch.dtype]:
+        """By id, the float32 weights that autocast is likely to round wherever they are used."""
+        if not self.is_mixed or self._float8 or self._precision.weights == "half":
+            return {}
+        likely: dict[int, bool] = {}
+        for module, allowed in inherited(model, self._lists.modules(model)).items():
+            multiplies = isinstance(module, _PRODUCTS) or type(module).__name__ == "Conv1D"
+            for name, p in module.named_parameters(recurse=False):
+                fits = multiplies and name == "weight" and p.dtype == torch.float32
+                likely[id(p)] = fits and allowed is not False and likely.get(id(p), True)
+        return {key: self._half for key, verdict in likely.items() if verdict}
 
     def _check_weights(self, model: nn.Module, verdicts: dict[nn.Module, bool | None]) -> None:
         dtypes = {p.dtype for p in model.parameters() if p.is_floating_point()}

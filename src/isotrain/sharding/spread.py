@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import bisect
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from isotrain.runtime.group import Group
 from isotrain.runtime.mesh import Mesh
-from isotrain.sharding.regions import Region, boxes, region_shape, take, whole_region, window
+from isotrain.sharding.regions import Region, boxes, take, whole_region, window
 
 
 @dataclass(frozen=True)
@@ -19,8 +19,8 @@ class Spread:
     """Two cuts, one after the other.
 
     The ranks of `model` each hold a region, their *piece*; two regions are equal or disjoint.
-    The ranks of `shards` then divide that piece, flattened, at `bounds`. The remaining ranks hold
-    copies, of which `first_copy` marks one.
+    The ranks of `shards` then divide that piece, flattened, at `bounds`, as equal shards of a
+    longer buffer would. The remaining ranks hold copies, of which `first_copy` marks one.
     """
 
     mesh: Mesh
@@ -60,26 +60,42 @@ class Spread:
         return take(whole, self.region).reshape(-1)[self.start : self.stop]
 
     def gather(self, local: Tensor) -> Tensor:
-        """The whole tensor, on every rank."""
-        piece = local.new_empty(self.bounds[-1])
-        piece[self.start : self.stop] = local
-        for index in range(self.shards.size):
-            if self.bounds[index] < self.bounds[index + 1]:
-                self.shards.broadcast(piece[self.bounds[index] : self.bounds[index + 1]], index)
-        return self.join(piece)
-
-    def join(self, piece: Tensor) -> Tensor:
-        """The whole tensor, from the model ranks' flat pieces."""
-        if set(self.regions) == {whole_region(self.shape)}:
-            return piece.view(self.shape)
-        whole = piece.new_empty(self.shape)
-        for index, region in enumerate(self.regions):
-            if region is None or self.regions.index(region) != index:
-                continue
-            size = math.prod(region_shape(region))
-            part = piece if index == self.model.index else piece.new_empty(size)
-            if size:
-                self.model.broadcast(part.view(torch.uint8), index)
-            for offset, box in boxes(part, region):
+        """The whole tensor, on every rank, by one collective for each of the two cuts."""
+        piece = self._gather_piece(local)
+        regions = set(self.regions) - {None}
+        if regions == {whole_region(self.shape)}:
+            whole = (
+                piece.view(self.shape) if self.region is not None else local.new_empty(self.shape)
+            )
+            if None in self.regions and whole.numel():
+                self.model.broadcast(_bytes(whole), self.regions.index(whole_region(self.shape)))
+            return whole
+        # Pieces differ in size, and some ranks have none. Adding zeros to bytes keeps every bit.
+        whole = local.new_zeros(self.shape)
+        if self.region is not None and self.regions.index(self.region) == self.model.index:
+            for offset, box in boxes(piece, self.region):
                 window(whole, offset, box.shape).copy_(box)
+        if whole.numel():
+            self.model.all_reduce(_bytes(whole))
         return whole
+
+    def _gather_piece(self, local: Tensor) -> Tensor:
+        size, first = self.bounds[-1], bisect.bisect_right(self.bounds, 0) - 1
+        if not size or self.bounds[first + 1] == size:
+            piece = local.new_empty(size)
+            piece[self.start : self.stop] = local
+            if size:
+                self.shards.broadcast(_bytes(piece), first)
+            return piece
+        # With the first shard at the end of its row, the piece lies in the rows without a gap.
+        width = max(self.bounds[first + 1], self.bounds[first + 2] - self.bounds[first + 1])
+        lead, index = (first + 1) * width - self.bounds[first + 1], self.shards.index
+        rows = local.new_empty(self.shards.size, width)
+        piece = rows.view(-1)[lead : lead + size]
+        piece[self.start : self.stop] = local
+        self.shards.all_gather(_bytes(rows), _bytes(rows[index]))
+        return piece if size == rows.numel() else piece.clone()
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.view(-1).view(torch.uint8)

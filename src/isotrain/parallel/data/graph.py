@@ -1,12 +1,18 @@
 """What a backward pass is going to touch."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
 
+from isotrain.runtime.group import Group
 from isotrain.torch_internals import sequence_number
+
+# Nodes that save nothing and are linear, so that they can be run on a term of a sum.
+_LINEAR = re.compile("(T|Transpose|Permute|View|Unsqueeze|ToCopy|Clone)Backward0")
 
 
 @dataclass
@@ -35,3 +41,28 @@ def walk(roots: Sequence[Tensor]) -> Graph:
                 stack.append(child)
             reached_by[child] = min(number, reached_by.get(child, number))
     return Graph(nodes, [(reached_by[node], node.variable) for node in accumulators])
+
+
+def shared_leaf(node: Node) -> Tensor | None:
+    """The leaf whose gradient `node` is going to sum over `cp` or `tp` ranks, if there is one."""
+    return getattr(_path(node)[-1], "variable", None) if hasattr(node, "collector") else None
+
+
+def collect_terms(node: Node, collect: Callable[[Group, Tensor], None] | None) -> None:
+    """Have such a node leave the sum to `collect`, which gets the ranks and this one's term."""
+    steps: list[Any] = _path(node)[:-1]
+
+    def collector(group: Group, term: Tensor) -> None:
+        assert collect is not None
+        for step in steps:
+            term = step(term)
+        collect(group, term)
+
+    vars(node)["collector"] = collect and collector
+
+
+def _path(node: Node) -> list[Node | None]:
+    path = [node.next_functions[0][0]]
+    while path[-1] is not None and _LINEAR.fullmatch(path[-1].name()):
+        path.append(path[-1].next_functions[0][0])
+    return path

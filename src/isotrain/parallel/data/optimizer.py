@@ -14,9 +14,10 @@ from torch import Tensor, optim
 
 from isotrain.errors import IsotrainError
 from isotrain.parallel.data.offload import Offload
+from isotrain.parallel.data.portions import step_in_portions
 from isotrain.parallel.data.reducer import elements
 from isotrain.parallel.data.shelves import shelf_for
-from isotrain.parallel.data.slots import Slot
+from isotrain.parallel.data.slots import Bucket, Slot
 from isotrain.parallel.data.stand_ins import Stepped, turned_into
 from isotrain.parallel.data.store import Store
 from isotrain.precision.policy import Policy
@@ -161,18 +162,25 @@ class ParallelOptimizer:
 
     def _update(self, **kwargs: Any) -> None:
         assert self._store is not None
+        store, started = self._store, list[Bucket]()
         with self._standing_in() as (stepped, originals):
-            if self._offload is None:
-                self._inner_step(**kwargs)
-            else:
+            if self._offload is not None:
                 self._offload.step(self._inner_step, originals)
-        self._store.publish(dict.fromkeys(slot.bucket for slot in stepped))
+            elif self._elementwise and not kwargs:
+                homes: dict[Tensor, Bucket] = {slot.parameter: slot.bucket for slot in stepped}
+                buckets = {new: homes[old] for new, old in originals.items() if old in homes}
+                started = step_in_portions(self.optimizer, self._inner_step, buckets)
+            else:
+                self._inner_step(**kwargs)
+        store.publish({slot.bucket for slot in stepped} - {*started})
+        for bucket in started:
+            bucket.wait()
 
     def _spread(self, parameter: Tensor) -> tuple[Slot, Spread] | None:
         """How the optimizer's work on a parameter is divided, if it is."""
         if self._store is None or (slot := self._store.slot_of(parameter)) is None:
             return None
-        divides = self.shards or slot.bucket.separate or slot.bucket.shards_gradients
+        divides = self.shards or slot.bucket.is_divided
         spread = slot.divided if divides else slot.held
         as_it_is = slot.is_plain and spread.shards.size == 1 and self._offload is None
         return None if as_it_is else (slot, spread)

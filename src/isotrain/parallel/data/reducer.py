@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import operator
 import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,11 +17,12 @@ from torch.autograd.graph import Node
 from isotrain.batch.objective import Seeds
 from isotrain.errors import IsotrainError, WarnOnce
 from isotrain.kernels.weights import direct_weight, send_to
-from isotrain.parallel.data.graph import Graph, walk
+from isotrain.layout import Layout
+from isotrain.parallel.data.graph import Graph, collect_terms, shared_leaf, walk
 from isotrain.parallel.data.slots import Bucket, Slot
 from isotrain.parallel.data.store import Store
 from isotrain.precision.policy import Policy
-from isotrain.runtime.group import Pending
+from isotrain.runtime.group import FINISHED, Group, Pending
 from isotrain.sharding.sharded import Sharded
 from isotrain.sharding.spread import Spread
 from isotrain.sharding.wrapper import Function, Wrapper
@@ -34,7 +35,7 @@ from isotrain.torch_internals import (
     without_modes,
 )
 
-# Under zero=2 and 3, each reduction in flight holds a whole bucket of gradients.
+# Each reduce-scatter in flight holds a whole bucket of gradients.
 IN_FLIGHT = 2
 
 
@@ -49,17 +50,11 @@ def elements(tensor: Tensor, spread: Spread) -> Tensor:
     return spread.select(tensor.whole())
 
 
-@dataclass
-class _Reduction:
-    slots: list[Slot]
-    result: Tensor
-    pending: Pending
-
-
 class Reducer:
     """One `accumulating` block spans a user's call, and holds one `run` for each micro-batch.
 
     A gradient moves from its piece, where autograd adds it up, to `_summed`, and then to `p.grad`.
+    On the way, its bucket is summed over the model's ranks, the shards and the replicas in turn.
     """
 
     def __init__(self, store: Store, warn: WarnOnce, policy: Policy) -> None:
@@ -70,13 +65,14 @@ class Reducer:
         self._policy = policy
         self._running = False
         self._earlier: dict[Slot, Tensor] = {}
-        self._unsummed: dict[Slot, Tensor] = {}
+        self._unsummed: dict[Slot, tuple[Tensor | None, dict[Group, Tensor]]] = {}
         self._summed: dict[Slot, Tensor] = {}
         self._adds_to_earlier = False
         self._holding_back = False
         self._queue: deque[tuple[list[Slot], set[Slot]]] = deque()
         self._awaited: dict[Slot, set[Slot]] = {}
-        self._in_flight: deque[_Reduction] = deque()
+        # The reductions that wait for each of the three sums.
+        self._in_flight: list[deque[Iterator[None]]] = [deque(), deque(), deque()]
         self._stages = self._mesh.along("pp", "pp")
         self._host_stages = self._mesh.along("control", "pp", host=True)
 
@@ -91,10 +87,11 @@ class Reducer:
         try:
             yield
         except BaseException:
-            self._in_flight.clear()
+            for reductions in self._in_flight:
+                reductions.clear()
             self._summed.clear()
             for slot in self._store.slots:
-                slot.piece.grad = None
+                slot.piece.grad, slot.terms = None, {}
                 slot.parameter.grad = self._earlier.pop(slot, None)
             raise
 
@@ -114,6 +111,7 @@ class Reducer:
             graph.nodes.sort(key=operator.itemgetter(0))
             hooks, unit_order = residency.arm(graph.nodes)
             writers = [] if inputs else self._direct_writers(graph)
+            sharers = [] if inputs else self._sharers(graph)
             del graph
             if reducing:
                 self._plan(arrivals, unit_order)
@@ -129,18 +127,21 @@ class Reducer:
                 hook.remove()
             for node in writers:
                 send_to(node, None)
+            for node in sharers:
+                collect_terms(node, None)
         with without_modes():
             while self._queue:
                 self._start(self._queue.popleft()[0])
             if reducing:
+                self._advance(drained=1)
                 self._sweep()
+                self._advance(drained=1)
             residency.reset()
 
     def publish(self, factor: Tensor | None = None) -> None:
         """Add the summed gradients, times `factor`, to `p.grad`."""
         with without_modes():
-            while self._in_flight:
-                self._finish(self._in_flight.popleft())
+            self._advance(drained=3)
             if self._stages.size > 1:
                 self._join_stages()
             factor = self._policy.unscaling(list(self._summed.values()), factor)
@@ -164,8 +165,9 @@ class Reducer:
         """Leave the gradients unsummed, behind a stand-in that sums them if it is read."""
         with without_modes():
             for slot in self._store.slots:
-                if slot.piece.grad is not None:
-                    self._unsummed[slot], slot.piece.grad = slot.piece.grad, None
+                if slot.has_gradient:
+                    self._unsummed[slot] = slot.piece.grad, slot.terms
+                    slot.piece.grad, slot.terms = None, {}
                     slot.parameter.grad = _Unsummed.of(slot, self)
                 elif slot in self._earlier:
                     slot.parameter.grad = self._earlier.pop(slot)
@@ -183,7 +185,7 @@ class Reducer:
         if gradient is not None:
             slot.parameter.grad = None
         if isinstance(gradient, _Unsummed):
-            slot.piece.grad = unsummed
+            slot.piece.grad, slot.terms = unsummed or (None, {})
         elif gradient is not None:
             self._earlier[slot] = gradient
         elif unsummed is not None:
@@ -236,9 +238,20 @@ class Reducer:
                 writers.append(node)
         return writers
 
+    def _sharers(self, graph: Graph) -> list[Node]:
+        """Take over the sums of gradients over `cp` and `tp` ranks, to make them by buckets."""
+        sharers = []
+        for _, node in graph.nodes if self._mesh.layout.model_ranks > 1 else ():
+            leaf = shared_leaf(node)
+            slot = None if leaf is None else self._store.slot_of(leaf)
+            if slot and slot.piece.requires_grad and not has_gradient_hooks(slot.piece)[0]:
+                collect_terms(node, slot.add_term)
+                sharers.append(node)
+        return sharers
+
     def _plan(self, arrivals: dict[Slot, int], unit_order: list[int]) -> None:
         """If all ranks will get the same gradients in the same order, reduce them as they come."""
-        waiting = [slot for slot in self._store.slots if slot.piece.grad is not None]
+        waiting = [slot for slot in self._store.slots if slot.has_gradient]
         groups = _by_bucket({*arrivals, *waiting})
         groups.sort(key=lambda slots: -min(arrivals.get(slot, 1 << 62) for slot in slots))
         order = [[(slot.index, slot in arrivals) for slot in slots] for slots in groups]
@@ -269,7 +282,7 @@ class Reducer:
 
     def _sweep(self) -> None:
         """Reduce what no plan covered: branches that differ by rank, reentrant checkpoints."""
-        left = [slot.index for slot in self._store.slots if slot.piece.grad is not None]
+        left = [slot.index for slot in self._store.slots if slot.has_gradient]
         counts = self._mesh.rollcall.meet_data("the end of the backward pass", [len(left)])
         if any(count for (count,) in counts):
             indexes = {
@@ -279,26 +292,46 @@ class Reducer:
                 self._start(slots)
 
     def _start(self, slots: list[Slot]) -> None:
-        bucket = slots[0].bucket
+        reduction = self._reduce(slots)
+        next(reduction)
+        self._in_flight[0].append(reduction)
+        # Waiting frees nothing while gradients stay whole, unless they add to earlier ones.
+        self._advance(is_bounded=slots[0].bucket.shards_gradients or bool(self._earlier))
+
+    def _advance(self, drained: int = 0, is_bounded: bool = False) -> None:
+        """Move older reductions on to their next sum, and all past the first `drained` sums.
+
+        It goes by counts, never by what has finished, so that all ranks keep to one order.
+        """
+        layout = self._mesh.layout
+        most = IN_FLIGHT if is_bounded else math.inf
+        limits = int(shares_weights(layout)), most, most if layout.replicas > 1 else 0
+        for stage, reductions in enumerate(self._in_flight):
+            while len(reductions) > (0 if stage < drained else limits[stage]):
+                reduction = reductions.popleft()
+                next(reduction, None)
+                if stage < 2:
+                    self._in_flight[stage + 1].append(reduction)
+
+    def _reduce(self, slots: list[Slot]) -> Iterator[None]:
+        """Sum a bucket's gradients. It pauses after starting each of the three sums."""
+        yield from _sum_terms(slots)
+        bucket, peers = slots[0].bucket, slots[0].peers
         flat = result = bucket.take_gradients(slots)
         if bucket.shards_gradients:
             result = torch.empty_like(bucket.own)
-            pending = bucket.peers.shards.reduce_scatter(result, flat, wait=False)
+            pending = peers.shards.reduce_scatter(result, flat, wait=False)
         else:
-            pending = bucket.peers.everyone.all_reduce(flat, wait=False)
-        self._in_flight.append(_Reduction(slots, result, pending))
-        if len(self._in_flight) > IN_FLIGHT and (bucket.shards_gradients or self._earlier):
-            self._finish(self._in_flight.popleft())
-
-    def _finish(self, reduction: _Reduction) -> None:
-        reduction.pending.wait()
-        bucket = reduction.slots[0].bucket
+            pending = peers.everyone.all_reduce(flat, wait=False)
+        yield
+        pending.wait()
+        del flat
         if bucket.shards_gradients:
-            bucket.peers.replicas.all_reduce(reduction.result)
-        for slot in reduction.slots:
-            flat = reduction.result[
-                slot.within_shard if bucket.shards_gradients else slot.within_bucket
-            ]
+            pending = peers.replicas.all_reduce(result, wait=False)
+        yield
+        pending.wait()
+        for slot in slots:
+            flat = result[slot.within_shard if bucket.shards_gradients else slot.within_bucket]
             if self._adds_to_earlier and slot in self._earlier:
                 self._add_to_earlier(slot, flat)
             elif slot in self._summed:
@@ -328,16 +361,31 @@ class Reducer:
             if len(holders) == stages.size:
                 stages.all_reduce(own)
             elif len(holders) > 1 and stages.index in holders:
-                parts = []
-                # One ordered pair at a time, so that no two ranks wait on each other.
-                for holder in holders:
-                    parts.append(own if holder == stages.index else torch.empty_like(own))
-                    if holder != stages.index:
-                        stages.receive(parts[-1], holder).wait()
-                    for peer in holders if holder == stages.index else ():
-                        if peer != holder:
-                            stages.send(own, peer).wait()
-                self._summed[slot] = torch.stack(parts).sum(0)
+                parts = {h: own if h == stages.index else torch.empty_like(own) for h in holders}
+                others = [holder for holder in holders if holder != stages.index]
+                sends, receives = [(own, h) for h in others], [(parts[h], h) for h in others]
+                stages.send_receive(sends, receives).wait()
+                self._summed[slot] = torch.stack([*parts.values()]).sum(0)
+
+
+def shares_weights(layout: Layout) -> bool:
+    """Whether some ranks of a model use the same weights on different tokens."""
+    return layout.cp > 1 or layout.sp or layout.tp_mode != "1d"
+
+
+def _sum_terms(slots: list[Slot]) -> Iterator[None]:
+    """Add the slots' terms to their gradients, by one all-reduce for each group. It pauses once."""
+    sums: list[tuple[list[Slot], Tensor, Pending]] = []
+    for group in dict.fromkeys(group for slot in slots for group in slot.terms):
+        members = [slot for slot in slots if group in slot.terms]
+        flat = torch.cat([slot.terms.pop(group).reshape(-1) for slot in members])
+        sums.append((members, flat, group.all_reduce(flat, wait=False) if len(flat) else FINISHED))
+    yield
+    for members, flat, pending in sums:
+        pending.wait()
+        for slot, total in zip(members, flat.split([slot.size for slot in members]), strict=True):
+            earlier, total = slot.piece.grad, total.view(slot.piece_shape)
+            slot.piece.grad = total if earlier is None else earlier.add_(total)
 
 
 def _by_bucket(slots: Iterable[Slot]) -> list[list[Slot]]:

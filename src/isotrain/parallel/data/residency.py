@@ -14,9 +14,13 @@ from torch.utils.hooks import RemovableHandle
 
 from isotrain.errors import IsotrainError
 from isotrain.parallel.data.slots import Bucket
-from isotrain.runtime.group import Pending
 from isotrain.runtime.rollcall import RollCall
-from isotrain.torch_internals import in_backward, next_sequence_number, without_modes
+from isotrain.torch_internals import (
+    in_backward,
+    next_sequence_number,
+    without_dispatch_modes,
+    without_modes,
+)
 
 _FORWARD, _BACKWARD = 1, -1
 _REMEMBERED_CALLS = 1 << 16
@@ -29,21 +33,20 @@ class Unit:
     buckets: list[Bucket]
     neighbours: dict[int, Unit] = field(default_factory=dict)
     services: dict[tuple[int, bool], int] = field(default_factory=dict)
-    pending: list[Pending] = field(default_factory=list)
     filled: bool = False
     holds: int = 0
 
     def fill(self) -> None:
-        self.pending += [bucket.gather() for bucket in self.buckets]
+        for bucket in self.buckets:
+            bucket.gather()
         self.filled = True
 
     def wait(self) -> None:
-        while self.pending:
-            self.pending.pop(0).wait()
+        for bucket in self.buckets:
+            bucket.wait()
 
     def free(self) -> None:
         if self.filled and not self.holds:
-            self.wait()
             self.filled = False
             for bucket in self.buckets:
                 bucket.free()
@@ -65,6 +68,7 @@ class Residency:
         self._rollcall = rollcall
         self._units: list[Unit] = []
         self._calls: list[_Call] = []
+        self._restorers: dict[Bucket, int] = {}
         # Filled ahead of need, or kept because the next use is near.
         self._spare: set[Unit] = set()
         self._borrowed: Unit | None = None
@@ -78,8 +82,17 @@ class Residency:
             previous.neighbours[_FORWARD], unit.neighbours[_BACKWARD] = unit, previous
         for key in ((way, filled) for way in (_FORWARD, 0, _BACKWARD) for filled in (False, True)):
             unit.services[key] = self._rollcall.offer(functools.partial(self._serve, unit, *key))
+        for bucket in buckets:
+            restore = functools.partial(self._restore, unit, bucket)
+            self._restorers[bucket] = self._rollcall.offer(restore)
         self._units.append(unit)
         return unit
+
+    def stop_rounding(self, bucket: Bucket) -> None:
+        """Have a bucket's true values in place of the rounded ones, now and from now on."""
+        if bucket.rounded_to is not None:
+            with without_modes(), without_dispatch_modes():
+                self._rollcall.request(self._restorers[bucket])
 
     @contextmanager
     def hold(self, units: Sequence[Unit], keep: bool = False) -> Iterator[None]:
@@ -173,7 +186,8 @@ class Residency:
         with without_modes():
             for unit in units:
                 if not unit.holds:
-                    self._rollcall.request(unit.services[way, unit.filled])
+                    prefetches = way in unit.neighbours and not unit.neighbours[way].filled
+                    self._rollcall.request(unit.services[way * prefetches, unit.filled])
                 unit.holds += 1
 
     def _release(self, units: Sequence[Unit], keep: bool = False) -> None:
@@ -184,6 +198,13 @@ class Residency:
                     self._spare.add(unit)
                 else:
                     unit.free()
+
+    def _restore(self, unit: Unit, bucket: Bucket, *_: bool) -> None:
+        bucket.rounded_to = None
+        bucket.gather()
+        bucket.wait()
+        if not unit.filled:
+            bucket.free()
 
     def _serve(self, unit: Unit, way: int, filled: bool, wanted: bool, by_all: bool) -> None:
         had_it = unit.filled

@@ -54,7 +54,8 @@ class Shelf:
 
     def settle(self) -> None:
         """Finish the writes."""
-        torch.accelerator.synchronize(self._device)
+        if self._device.type != "cpu":
+            torch.accelerator.synchronize(self._device)
 
 
 class DiskShelf(Shelf):

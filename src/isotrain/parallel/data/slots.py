@@ -19,7 +19,7 @@ from isotrain.torch_internals import version
 
 # A bucket's size. Each collective has a fixed cost, which a smaller one would not outweigh.
 _BUCKET_BYTES = {"cpu": 16 << 20, "cuda": 32 << 20}
-# Matrix kernels want weights on 16-byte boundaries.
+# In elements. Matrix kernels want weights on 16-byte boundaries, and NCCL's want shards there.
 ALIGNMENT = 8
 
 
@@ -62,6 +62,8 @@ class Slot:
     stages: tuple[int, ...] = (0,)
     # What modules see in place of a piece that is not the whole parameter.
     present: Callable[[Tensor], Tensor] | None = None
+    # The dtype that autocast is expected to round it to, in which zero=3 may gather it.
+    rounded_to: torch.dtype | None = None
 
     index: int = field(init=False)
     bucket: Bucket = field(init=False)
@@ -71,6 +73,8 @@ class Slot:
     # The piece as it is, and as the data ranks divide it.
     held: Spread = field(init=False)
     divided: Spread = field(init=False)
+    # Parts of the piece's gradient, each still to be summed over a group of `cp` and `tp` ranks.
+    terms: dict[Group, Tensor] = field(init=False, default_factory=dict)
 
     def __post_init__(self) -> None:
         self.shape = tuple(self.parameter.shape)
@@ -78,11 +82,18 @@ class Slot:
         self.region = self.regions[self.peers.model.index]
         self.piece_shape = (0,) if self.region is None else region_shape(self.region)
         self.size = math.prod(self.piece_shape)
+        self.largest_size = max(
+            math.prod(region_shape(r)) for r in {*self.regions} if r is not None
+        )
         self.is_cut = set(self.regions) != {whole_region(self.shape)}
 
     @property
     def is_plain(self) -> bool:
         return self.piece is self.parameter
+
+    @property
+    def has_gradient(self) -> bool:
+        return self.piece.grad is not None or bool(self.terms)
 
     @property
     def own_weights(self) -> Tensor:
@@ -112,6 +123,9 @@ class Slot:
         self.piece.grad = gradient = self.bucket.gradient_room(self)
         return gradient, False
 
+    def add_term(self, group: Group, term: Tensor) -> None:
+        self.terms[group] = self.terms[group] + term if group in self.terms else term
+
 
 class Bucket:
     """Pieces laid end to end, so that one collective moves them all, with no copy.
@@ -124,15 +138,19 @@ class Bucket:
         self.slots = list(slots)
         self.peers = peers = slots[0].peers
         self.dtype, compute_dtype = slots[0].dtype, slots[0].compute_dtype
-        self.shards_gradients = stage >= 2 and peers.shards.size > 1
         self.transient = stage == 3 and peers.shards.size > 1
         self.separate = self.transient or compute_dtype != self.dtype
+        # Whether every optimizer steps only this rank's shard. Otherwise each decides for itself.
+        self.is_divided = self.separate or (stage >= 2 and peers.shards.size > 1)
+        self.shards_gradients = self.is_divided and peers.shards.size > 1
+        self.rounded_to = slots[0].rounded_to if self.transient else None
+        self._gathering: Pending = FINISHED
 
         end = 0
         for slot in slots:
             slot.bucket, slot.offset = self, -(-end // ALIGNMENT) * ALIGNMENT
             end = slot.offset + slot.size
-        shard_size = -(-end // peers.shards.size)
+        shard_size = size_of_shard(end, peers.shards.size)
         self.size, self.shard_start = (
             shard_size * peers.shards.size,
             shard_size * peers.shards.index,
@@ -144,6 +162,7 @@ class Bucket:
             self.own = torch.zeros(shard_size, dtype=self.dtype, device=mesh.device)
         self._gathered_version = -1
         self._gradients: Tensor | None = None
+        self._rounded: Tensor | None = None
 
         for slot in slots:
             edges = (index * shard_size - slot.offset for index in range(peers.shards.size + 1))
@@ -171,20 +190,35 @@ class Bucket:
     def is_stale(self) -> bool:
         return self.separate and version(self.own) != self._gathered_version
 
-    def gather(self) -> Pending:
-        """Start to fill `whole` from every rank's shard."""
-        if not self.size:
-            return FINISHED
-        storage = self.whole.untyped_storage()
-        if not storage.nbytes():
-            storage.resize_(self.whole.nbytes)
+    def gather(self) -> None:
+        """Start to fill `whole` from every rank's shard. Call `wait` before reading it."""
+        self.wait()
         self._gathered_version = version(self.own)
-        own = self.own if self.own.dtype == self.whole.dtype else self.own.to(self.whole.dtype)
-        return self.peers.weights.all_gather(self.whole, own, wait=False)
+        if not self.size:
+            return
+        if self.rounded_to is None:
+            target, own = self._allocated(), self.own.to(self.whole.dtype)
+        else:
+            target = self._rounded = self.own.new_empty(self.size, dtype=self.rounded_to)
+            own = target[self._shard].copy_(self.own)
+        self._gathering = self.peers.weights.all_gather(target, own, wait=False)
+
+    def wait(self) -> None:
+        self._gathering.wait()
+        if self._rounded is not None:
+            self._allocated().copy_(self._rounded)
+        self._gathering, self._rounded = FINISHED, None
 
     def free(self) -> None:
+        self._gathering.wait()
+        self._gathering, self._rounded = FINISHED, None
         # Autograd's saved views share this storage, and see the weights again after `gather`.
         self.whole.untyped_storage().resize_(0)
+
+    def _allocated(self) -> Tensor:
+        if not (storage := self.whole.untyped_storage()).nbytes():
+            storage.resize_(self.whole.nbytes)
+        return self.whole
 
     def gradient_room(self, slot: Slot) -> Tensor:
         """Where a piece's gradient can be written so that `take_gradients` need not copy it."""
@@ -214,23 +248,32 @@ class Bucket:
         return flat
 
 
+def size_of_shard(elements: int, ranks: int) -> int:
+    step = ALIGNMENT if ranks > 1 else 1
+    return -(-elements // (ranks * step)) * step
+
+
 def group_for_buckets(slots: Sequence[Slot], device: torch.device) -> Iterator[list[Slot]]:
-    """Small slots of one kind share a bucket; a large one has its own, and is reduced in place."""
+    """Small slots of one kind share a bucket; a large one has its own, and is reduced in place.
+
+    Sizes are those of the largest piece, so that the ranks of a model have the same buckets.
+    """
     limit = _BUCKET_BYTES.get(device.type, _BUCKET_BYTES["cuda"])
     open_groups: dict[object, list[Slot]] = {}
     for slot in slots:
-        if slot.size * slot.dtype.itemsize >= limit // 4:
+        if slot.largest_size * slot.dtype.itemsize >= limit // 4:
             yield [slot]
             continue
         kind = (
             slot.dtype,
             slot.compute_dtype,
+            slot.rounded_to,
             slot.parameter.requires_grad,
             slot.peers,
             slot.stages,
         )
         group = open_groups.setdefault(kind, [])
         group.append(slot)
-        if sum(member.size for member in group) * slot.dtype.itemsize >= limit:
+        if sum(member.largest_size for member in group) * slot.dtype.itemsize >= limit:
             yield open_groups.pop(kind)
     yield from open_groups.values()

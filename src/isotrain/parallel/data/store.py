@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 
@@ -12,11 +13,13 @@ from isotrain.errors import IsotrainError
 from isotrain.layout import Layout
 from isotrain.parallel.data.parameter import ShardedParameter
 from isotrain.parallel.data.residency import Residency, Unit
+from isotrain.parallel.data.rounded import Rounded
 from isotrain.parallel.data.slots import Bucket, Peers, Slot, group_for_buckets
 from isotrain.runtime.mesh import Mesh
 from isotrain.sharding.regions import whole_region
 from isotrain.torch_internals import (
     accumulation_hooks,
+    has_compiled,
     has_gradient_hooks,
     mark_as_parameter,
     swap_contents,
@@ -103,6 +106,18 @@ class Store:
         ]
         self.add(slots, stage=2)
 
+    def shard_gradients(self, stepped: Iterable[tuple[Tensor, bool]]) -> None:
+        """Given each parameter and whether its optimizer shards, choose how to sum each bucket.
+
+        Where the update is followed by an all-gather, a reduce-scatter makes up one all-reduce.
+        """
+        verdicts: dict[Bucket, bool] = {}
+        for parameter, shards in stepped:
+            if (slot := self.slot_of(parameter)) and not slot.bucket.is_divided:
+                verdicts[slot.bucket] = shards and verdicts.get(slot.bucket, True)
+        for bucket, shards in verdicts.items():
+            bucket.shards_gradients = shards and bucket.peers.shards.size > 1
+
     def units_of(self, slots: Iterable[Slot]) -> list[Unit]:
         return list(dict.fromkeys(self._units[s.bucket] for s in slots if s.bucket in self._units))
 
@@ -112,14 +127,23 @@ class Store:
 
     def working(self, slot: Slot) -> Tensor:
         """What a module computes with, while the slot's unit is held."""
-        piece = slot.piece.requires_grad_(slot.parameter.requires_grad)
-        return piece if slot.present is None else slot.present(piece)
+        bucket, piece = slot.bucket, slot.piece.requires_grad_(slot.parameter.requires_grad)
+        if bucket.rounded_to is not None and has_compiled():
+            # The compiler would give up on any function that meets a `Rounded`.
+            self.residency.stop_rounding(bucket)
+        bucket.wait()
+        shown = piece if slot.present is None else slot.present(piece)
+        if bucket.rounded_to is None:
+            return shown
+        restore = functools.partial(self.residency.stop_rounding, bucket)
+        return Rounded.of(shown, bucket.rounded_to, restore)
 
     def lend(self, slot: Slot) -> Tensor:
         def here() -> Tensor:
             unit = self._units.get(slot.bucket)
             if unit is None or unit.holds:
                 return self.working(slot)
+            self.residency.stop_rounding(slot.bucket)
             with self.residency.borrow(unit):
                 piece = slot.piece.requires_grad_(slot.parameter.requires_grad).clone()
             return piece if slot.present is None else slot.present(piece)
@@ -139,9 +163,19 @@ class Store:
         self.publish(bucket for bucket in self._halved if bucket.is_stale)
 
     def publish(self, buckets: Iterable[Bucket]) -> None:
-        """After an update of the shards, make the weights that the forward pass reads."""
-        for pending in [bucket.gather() for bucket in buckets if not bucket.transient]:
-            pending.wait()
+        """After an update of the shards, make the weights that the forward pass reads.
+
+        Half-precision copies are read through `working` only, so each block waits for its own while
+        those before it compute. Spread experts take their pieces directly, and the script can read
+        all other weights on its next line.
+        """
+        resident = [bucket for bucket in buckets if not bucket.transient]
+        resident.sort(key=lambda bucket: (bucket.separate, bucket.slots[0].index))
+        for bucket in resident:
+            bucket.gather()
+        for bucket in resident:
+            if not bucket.separate or bucket.peers is not self.peers:
+                bucket.wait()
 
     def check_in_place(self, slot: Slot) -> None:
         bucket = slot.bucket

@@ -21,6 +21,7 @@ from isotrain.parallel.tensor.placement import (
     spans,
 )
 from isotrain.sharding.regions import take
+from isotrain.torch_internals import is_whole_pass
 
 
 def move(
@@ -47,14 +48,22 @@ def move(
 
 
 class _Move(torch.autograd.Function):
+    """Where its backward pass is a mere all-reduce, a `collector` may take that over."""
+
     @staticmethod
     def forward(ctx: Any, local: Tensor, route: Any) -> Tensor:
         grid, source, target, summed, _ = ctx.route = route
+        if source.cuts == target.cuts and not summed:
+            ctx.collector = None
         return transfer(grid, local, source, target, summed).detach()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, None]:
         grid, source, target, summed, shared = ctx.route
+        # A hook may run `torch.autograd.grad` through this node, and must get the sum.
+        if getattr(ctx, "collector", None) is not None and is_whole_pass():
+            ctx.collector(grid.group(shared), gradient)
+            return None, None
         return move(grid, gradient, target, source, shared, summed), None
 
 

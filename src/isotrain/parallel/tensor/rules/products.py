@@ -17,7 +17,7 @@ from isotrain.parallel.tensor.grid import Grid
 from isotrain.parallel.tensor.placed import Call, local_of, part, placement_of, rule, summed_to
 from isotrain.parallel.tensor.placement import Alignment, Axes, Placement, align, remembered
 from isotrain.parallel.tensor.table import Table
-from isotrain.parallel.tensor.transfer import transfer
+from isotrain.parallel.tensor.transfer import move, transfer
 
 _Postpone = Callable[[Callable[[], Tensor]], None]
 
@@ -87,6 +87,14 @@ def _postponing(call: Call, inputs: Tensor, weight: Tensor, scheme: _Scheme) -> 
     if not isinstance(deferring, Deferring) or not deferring.can_wait(inputs, own):
         return None
     summed = tuple(axis for axis in scheme.axes if axis not in scheme.weight.axes)
+    if stored.cuts == scheme.weight.cuts:
+
+        def postpone(gradient: Callable[[], Tensor]) -> None:
+            # Through a node of its own, so that the sum can join those of other weights.
+            with torch.enable_grad():
+                deferring.postpone(move(grid, own, stored, stored, shared=summed), gradient)
+
+        return postpone
     return lambda gradient: deferring.postpone(
         own, lambda: transfer(grid, gradient().to(own.dtype), scheme.weight, stored, summed)
     )
