@@ -33,9 +33,8 @@ def workloads(size):
     sent, received = torch.zeros(2, 1 << 18)
 
     def pass_on(group):
-        pending = group.send(sent, (group.index + 1) % size)
-        group.receive(received, (group.index - 1) % size).wait()
-        pending.wait()
+        following, previous = (group.index + 1) % size, (group.index - 1) % size
+        group.send_receive([(sent, following)], [(received, previous)]).wait()
 
     yield "send and receive, 1 MiB", 20, pass_on
     yield "for scale: a local copy of 128 MiB", 1, lambda _: torch.Tensor.copy_(*whole.view(2, -1))

@@ -66,9 +66,7 @@ def check_collectives(group, length, dtype, wait):
     received = group.all_to_all(torch.cat(sent[index]), rows[index], [row[index] for row in rows])
     assert torch.equal(received, torch.cat([pieces[index] for pieces in sent]))
 
-    pending = group.send(inputs[index], (index + 1) % size)
-    group.receive(copy, (index - 1) % size).wait()
-    pending.wait()
+    group.send_receive([(inputs[index], (index + 1) % size)], [(copy, (index - 1) % size)]).wait()
     assert torch.equal(copy, inputs[index - 1])
 
 
@@ -229,9 +227,9 @@ def test_disagreements_are_errors_and_leave_the_group_usable():
             group.all_to_all(torch.ones(3), [1, 2], [1, 1 + rank])
         with pytest.raises(ValueError, match="2 parts of 2 elements do not make a whole of 5"):
             group.all_gather(torch.ones(5), torch.ones(2))
-        group.send(torch.ones(2 + rank), 1 - rank)
+        group.send_receive([(torch.ones(2 + rank), 1 - rank)])
         with pytest.raises(IsotrainError, match=f"rank {1 - rank} sent {12 - 4 * rank} bytes"):
-            group.receive(torch.ones(2 + rank), 1 - rank).wait()
+            group.send_receive(receives=[(torch.ones(2 + rank), 1 - rank)]).wait()
         check_collectives(group, 5, torch.float32, wait=True)
 
     run_ranks(case, 2, env=SHM)
@@ -337,10 +335,11 @@ def test_a_signal_handler_runs_during_a_wait():
     def case():
         group, caught = world(), []
         if group.index == 0:
-            signal.signal(signal.SIGALRM, lambda *_: caught.append(group.send(torch.ones(1), 1)))
+            sends = [(torch.ones(1), 1)]
+            signal.signal(signal.SIGALRM, lambda *_: caught.append(group.send_receive(sends)))
             signal.setitimer(signal.ITIMER_REAL, 0.05)
         else:
-            group.receive(torch.ones(1), 0).wait()
+            group.send_receive(receives=[(torch.ones(1), 0)]).wait()
             time.sleep(0.05)
         group.barrier()
         return len(caught)

@@ -119,7 +119,7 @@ def test_the_wait_ends_at_the_timeout(run_to_exit, transport):
         world = mesh(timeout=2).world
         if world.index == 0:
             time.sleep(600)
-        world.receive(torch.ones(1), 0).wait()
+        world.send_receive(receives=[(torch.ones(1), 0)]).wait()
 
     codes, logs = run_to_exit(case, 2, transport=transport, frozen_after=0.1)
     assert codes == [1, 1]

@@ -119,16 +119,6 @@ class Group:
             self._count(tensor.nbytes * (self.size - 1) * (self.index == source), tensor)
             self._start(dist.broadcast, tensor, self.ranks[source], self.process_group)
 
-    def send(self, tensor: Tensor, peer: int) -> Pending:
-        """Start to send. Keep `tensor` unchanged until the result has been waited for."""
-        self._count(tensor.nbytes, tensor)
-        return self._start(dist.isend, tensor, self.ranks[peer], self.process_group)
-
-    def receive(self, tensor: Tensor, peer: int) -> Pending:
-        """Start to receive the next tensor that `peer` sends."""
-        self._count(0, tensor)
-        return self._start(dist.irecv, tensor, self.ranks[peer], self.process_group)
-
     def send_receive(
         self, sends: Sequence[Message] = (), receives: Sequence[Message] = ()
     ) -> Pending:

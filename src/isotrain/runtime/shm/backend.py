@@ -174,6 +174,10 @@ class SharedMemoryGroup(dist.ProcessGroup):
         self._lane.close()
         self._segment.close()
 
+    def _get_backend(self, device: torch.device) -> Any:
+        """From torch 2.14, `batch_isend_irecv` asks every group for its backend."""
+        return self
+
     def getBackendName(self) -> str:
         return "shm"
 
