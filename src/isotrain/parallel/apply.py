@@ -25,6 +25,7 @@ from isotrain.parallel.data.slots import Slot
 from isotrain.parallel.data.store import Store, from_first_rank, is_plain, is_stored
 from isotrain.parallel.expert import ExpertParallel
 from isotrain.parallel.fusion import fuse
+from isotrain.parallel.huggingface import drop_hub_kernels
 from isotrain.parallel.intercept import Forward, intercept
 from isotrain.parallel.model import ParallelModel, Site
 from isotrain.parallel.pipeline.block import StagedBlock
@@ -71,6 +72,7 @@ class Parallelism:
         mesh, layout = self.mesh, self.mesh.layout
         prepared, blocks = ParallelModel(model, self), find_blocks(model)
         self._check_model(model, blocks)
+        drop_hub_kernels(model)
         if not self.models and self.batch.exact:
             self.batch.randomness.align(mesh.host_world)
 

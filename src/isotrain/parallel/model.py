@@ -17,6 +17,7 @@ from isotrain.batch.share import set_tag, tag_of
 from isotrain.errors import IsotrainError
 from isotrain.parallel.data.rounded import Rounded
 from isotrain.parallel.data.store import Store
+from isotrain.parallel.huggingface import assuming_unpacked_rows
 from isotrain.parallel.intercept import Forward, swapped
 from isotrain.parallel.materialize import still_unset
 from isotrain.sharding.wrapper import Wrapper
@@ -109,7 +110,7 @@ class ParallelModel:
         with without_modes():
             self._check_ready()
             outermost = run.entering_model()
-            kwargs = self._without_cache(kwargs)
+            given, kwargs = kwargs, self._without_cache(kwargs)
             share = batch.share_of((args, kwargs)) if batch.watched else None
             if share is not None:
                 batch.mark((args, kwargs), share)
@@ -122,6 +123,9 @@ class ParallelModel:
 
         with ExitStack() as stack:
             stack.enter_context(self._inside())
+            # Positions that the model numbers itself are never packed.
+            if kwargs is not given and len(args) < 2 and given.get("position_ids") is None:
+                stack.enter_context(assuming_unpacked_rows())
             if share is not None:
                 stack.enter_context(batch.working_on(share))
             if run.pipeline is not None:

@@ -38,7 +38,11 @@ def pretrained(
             model = auto.from_config(config, **options)
         else:
             model = auto.from_pretrained(
-                name, config=config, ignore_mismatched_sizes=bool(head), **options
+                name,
+                config=config,
+                use_kernels=False,
+                ignore_mismatched_sizes=bool(head),
+                **options,
             )
     except (OSError, ValueError) as error:
         raise InputError(f"cannot load {name!r} for {task}: {error}") from None
