@@ -72,6 +72,7 @@ def backward_on_this_thread() -> Any:
 
     Left alone, it gives a GPU's nodes to another thread, which can overtake the host's. Ranks would
     then reach their collectives in different orders, and free weights that are still needed.
+    Called without `with`, it holds from then on.
     """
     return torch.autograd.set_multithreading_enabled(False)
 

@@ -21,6 +21,7 @@ from isotrain.errors import InputError, IsotrainWarning, suggest
 from isotrain.runtime import host, links, meeting, transport
 from isotrain.runtime.group import Group
 from isotrain.runtime.watchdog import Peer, Watchdog
+from isotrain.torch_internals import backward_on_this_thread
 
 Partition = tuple[tuple[int, ...], ...]
 
@@ -54,6 +55,9 @@ class Job:
         if device_type != "cpu":
             self.device = torch.device(device_type, self._gpu_index(member))
             torch.accelerator.set_device_index(self.device)
+            if self.size > 1:
+                # From now on, since a script's own backward passes can reach collectives too.
+                backward_on_this_thread()
         elif self._is_real and not environment.variable("OMP_NUM_THREADS"):
             # mpirun and srun leave every rank to think that it has the whole machine.
             share = max((os.cpu_count() or 1) // self.local_size, 1)

@@ -18,6 +18,7 @@ import torch
 
 from isotrain.config.document import Node
 from isotrain.errors import suggest
+from isotrain.torch_internals import tree_map_only
 from isotrain.trainer.data.text import NameOrFolder
 from isotrain.trainer.recipe import registry
 
@@ -44,7 +45,7 @@ class Entry:
     def build(self, *supplied: Any) -> Any:
         args, kwargs = _built(self.args), _built(self.kwargs)
         if _is_loss_function(self.kind, self.factory):
-            return lambda logits, targets: self.factory(logits, targets, *args, **kwargs)
+            return functools.partial(_call_loss, self.factory, args, kwargs)
         try:
             return self.factory(*supplied, *args, **kwargs)
         except Exception as error:
@@ -102,6 +103,16 @@ def plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
     return value if isinstance(value, bool | int | float | None) else str(value)
+
+
+def _call_loss(
+    function: registry.Factory, args: Any, kwargs: Any, logits: Any, targets: Any
+) -> Any:
+    """Tensors among the arguments, such as class weights, follow the logits to their device."""
+    args, kwargs = tree_map_only(
+        torch.Tensor, lambda tensor: tensor.to(logits.device, non_blocking=True), (args, kwargs)
+    )
+    return function(logits, targets, *args, **kwargs)
 
 
 def _is_loss_function(kind: str, factory: registry.Factory) -> bool:
