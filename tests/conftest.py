@@ -9,6 +9,7 @@ from tests import simcuda
 # Ranks are forked, and a fork after threaded work hangs.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
+os.environ["HF_HUB_OFFLINE"] = "1"
 # Most tests start more ranks than a machine has GPUs. `python -m tests.gpu` uses real ones.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 

@@ -24,7 +24,7 @@ from pathlib import Path
 import cloudpickle
 import torch
 import torch.distributed as dist
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_map
 
 import isotrain
 from tests import simcuda
@@ -166,7 +166,16 @@ class _Moving:
 
 
 def _moved(nest, device):
-    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), nest)
+    def move(leaf):
+        if dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
+            return dataclasses.replace(leaf, **_moved(vars(leaf), device))
+        return leaf.to(device) if isinstance(leaf, torch.Tensor) else leaf
+
+    return tree_map(move, nest)
+
+
+def on_device(nest):
+    return nest if DEVICE == "cpu" else _moved(nest, DEVICE)
 
 
 def on_host(nest):

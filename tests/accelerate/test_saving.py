@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from isotrain import InputError
 from tests.accelerate.scripts import Stream, copied, network, rows, run
-from tests.harness import RankFailure, assert_close
+from tests.harness import DEVICE, RankFailure, assert_close
 
 
 def train(lib, folder, save_at=None, stateful=False, own_seeds=False, stream=False):
@@ -99,7 +99,7 @@ def test_main_process_validates_and_exports_alone(tmp_path):
         model = accelerator.prepare(network(nn.BatchNorm1d(6)))
         if accelerator.is_main_process:
             with torch.no_grad():
-                accelerator.unwrap_model(model).eval()(torch.ones(1, 4))
+                accelerator.unwrap_model(model).eval()(torch.ones(1, 4, device=DEVICE))
             accelerator.save_model(model, tmp_path, max_shard_size="1GB")
             accelerator.save(accelerator.get_state_dict(model), tmp_path / "weights.pt")
         accelerator.wait_for_everyone()
@@ -118,7 +118,7 @@ def test_main_process_exports_half_weights_alone_as_under_deepspeeds_stage_2(tmp
         accelerator = lib.Accelerator(mixed_precision="bf16", deepspeed_plugin=plugin)
         model = GPT2LMHeadModel(GPT2Config(n_embd=8, n_layer=1, n_head=2, vocab_size=9)).float()
         model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 1.0))
-        tokens = torch.arange(6)[None] + accelerator.process_index
+        tokens = torch.arange(6, device=DEVICE)[None] + accelerator.process_index
         accelerator.backward(model(tokens, labels=tokens).loss)
         optimizer.step()
         if accelerator.is_main_process:

@@ -17,14 +17,14 @@ from isotrain import InputError, IsotrainError, IsotrainWarning, Layout, Precisi
 from isotrain.accelerate.plugins import DeepSpeedPlugin
 from isotrain.accelerate.settings import with_plugins, with_precision
 from isotrain.config import Config, Loop
-from tests.harness import run_ranks
+from tests.harness import DEVICE, run_ranks
 
 quick = pytest.mark.quick
 
 
 def step(accelerator, model, optimizer, scale=1.0):
     with accelerator.accumulate(model):
-        accelerator.backward(model(torch.ones(2, 3)).sum() * scale)
+        accelerator.backward(model(torch.ones(2, 3, device=DEVICE)).sum() * scale)
         optimizer.step()
         optimizer.zero_grad()
 
@@ -55,8 +55,8 @@ def test_shared_state(lib):
 @quick
 def test_bf16_matches_accelerates_autocast(lib):
     accelerator = lib.Accelerator(mixed_precision="bf16")
-    model, inputs = nn.Linear(3, 2), torch.randn(4, 3)
-    with torch.autocast("cpu", torch.bfloat16):
+    model, inputs = nn.Linear(3, 2, device=DEVICE), torch.randn(4, 3, device=DEVICE)
+    with torch.autocast(DEVICE, torch.bfloat16):
         expected = model(inputs).float()
     torch.testing.assert_close(accelerator.prepare(model)(inputs), expected, atol=0, rtol=0)
 
@@ -96,7 +96,7 @@ def test_deepspeed_file_accumulates_and_clips(lib, tmp_path, monkeypatch):
     accelerator = lib.Accelerator()
     model, _ = prepared(accelerator)
     with pytest.warns(IsotrainWarning, match="never enters"):
-        accelerator.backward(model(torch.ones(3)).sum())
+        accelerator.backward(model(torch.ones(3, device=DEVICE)).sum())
 
 
 @quick
@@ -183,7 +183,7 @@ def test_a_script_that_leaves_the_step_to_deepspeed_is_told(lib):
     with pytest.warns(IsotrainWarning, match="not being trained"):
         for _ in range(8):
             with accelerator.accumulate(model):
-                accelerator.backward(model(torch.ones(3)).sum())
+                accelerator.backward(model(torch.ones(3, device=DEVICE)).sum())
 
 
 @quick

@@ -12,7 +12,7 @@ from torch import nn
 
 import isotrain
 from isotrain.formats.native import NativeReader
-from tests.harness import RankFailure, run_ranks
+from tests.harness import DEVICE, RankFailure, run_ranks
 
 RANKS, LAYOUT = 2, "dp=2,zero=3"
 
@@ -73,7 +73,7 @@ class _Run:
         )
 
     def step(self):
-        self.engine.backward(self.model(torch.randn(2, self.width)).square().mean())
+        self.engine.backward(self.model(torch.randn(2, self.width, device=DEVICE)).square().mean())
         self.optimizer.step()
         self.optimizer.zero_grad()
 

@@ -99,7 +99,9 @@ def from_step(result, step):
 
 
 def one_step(engine, model, optimizer):
-    tokens = torch.arange(8).tensor_split(engine.num_processes)[engine.process_index]
+    tokens = torch.arange(8, device=engine.device).tensor_split(engine.num_processes)[
+        engine.process_index
+    ]
     engine.backward(model(tokens).square().mean())
     optimizer.step()
     optimizer.zero_grad()

@@ -13,7 +13,7 @@ from isotrain.formats import open_checkpoint
 from isotrain.formats.convert import Options, convert
 from isotrain.formats.native import NativeWriter
 from tests.checkpoint.runs import Box, build, from_step, one_step, train
-from tests.harness import PlainPyTorch, assert_close, run_engine, run_ranks, weights
+from tests.harness import DEVICE, PlainPyTorch, assert_close, run_engine, run_ranks, weights
 
 VERSION_1 = Path(__file__).with_name("version1")
 
@@ -142,11 +142,15 @@ def test_a_fresh_object_gets_all_the_state_that_another_format_flattened(tmp_pat
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_a_run_resumes_after_a_trip_through_dcp(tmp_path):
-    convert(VERSION_1, tmp_path / "dcp", Options("dcp"))
+    saved = VERSION_1
+    if DEVICE != "cpu":  # That one has no state for the device's generator.
+        run_engine(lambda engine: train(engine, save=tmp_path, stop=3), "dp=2,zero=3")
+        saved = tmp_path / "step-00000003"
+    convert(saved, tmp_path / "dcp", Options("dcp"))
     convert(tmp_path / "dcp", tmp_path / "back", Options("isotrain"))
 
     def case():
-        expected = train(isotrain.Engine(), VERSION_1)
+        expected = train(isotrain.Engine(), saved)
         for name in ("dcp", "back"):
             assert_close(train(isotrain.Engine(), tmp_path / name), expected, 0)
 

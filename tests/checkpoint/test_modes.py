@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 import isotrain
 from isotrain.formats.native import NativeReader
-from tests.harness import PlainPyTorch, assert_close, run_ranks, weights
+from tests.harness import DEVICE, PlainPyTorch, assert_close, run_ranks, weights
 
 SIZES = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "vocab_size": 33}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.2}
@@ -79,7 +79,7 @@ def test_a_run_passes_from_mode_to_mode(tmp_path, family):
     for number, (layout, tokens) in enumerate(zip(layouts, loader, strict=False), 1):
         step(plain, model, optimizer, tokens)
         saved = NativeReader(tmp_path / "run" / f"step-{number:08}").weights()
-        exported = type(model).from_pretrained(tmp_path / f"export-{number}")
+        exported = type(model).from_pretrained(tmp_path / f"export-{number}").to(DEVICE)
         try:
             assert_close({name: saved.read(name) for name in saved.tensors}, weights(model), 1e-5)
             assert_close(exported(tokens).logits, model(tokens).logits, 1e-4)

@@ -12,7 +12,7 @@ import isotrain
 from isotrain.errors import InputError
 from isotrain.formats.native import NativeReader
 from tests.checkpoint.runs import Box, build, from_step, one_step, seed_all, train
-from tests.harness import PlainPyTorch, assert_close, run_engine, run_ranks, weights
+from tests.harness import DEVICE, PlainPyTorch, assert_close, run_engine, run_ranks, weights
 
 
 @pytest.mark.parametrize(
@@ -182,7 +182,7 @@ def test_two_models_a_loose_parameter_and_extra_state(tmp_path):
         if load:
             engine.load_state(tmp_path)
         for step in range(2 * load, 4):
-            x = torch.arange(3.0, dtype=torch.float64) + step
+            x = torch.arange(3.0, dtype=torch.float64, device=DEVICE) + step
             engine.backward((second(first(x[None])) * temperature).tanh().mean())
             for optimizer in (sgd, rmsprop):
                 optimizer.step()
@@ -229,7 +229,7 @@ def test_optimizers_with_unusual_state(tmp_path, kind):
 
         def closure():
             optimizer.zero_grad()
-            return engine.backward(model(torch.eye(3).double()).pow(4).mean())
+            return engine.backward(model(torch.eye(3, device=DEVICE).double()).pow(4).mean())
 
         while engine.step < 4:
             closure()
@@ -250,7 +250,7 @@ def test_a_fused_optimizer_resumes_with_channels_last(tmp_path):
         if load:
             engine.load_state(tmp_path / "step-00000001")
         while engine.step < 2:
-            engine.backward(model(torch.randn(2, 3, 4, 4)).square().mean())
+            engine.backward(model(torch.randn(2, 3, 4, 4, device=DEVICE)).square().mean())
             optimizer.step()
             optimizer.zero_grad()
             engine.save_state(tmp_path)
@@ -265,10 +265,10 @@ def test_a_save_with_gradients_that_no_step_has_used_warns(tmp_path, layout):
         model = nn.Linear(2, 2)
         model, optimizer = engine.prepare(model, torch.optim.SGD(model.parameters()))
         for use_up in (optimizer.step, optimizer.zero_grad):
-            engine.backward(model(torch.ones(1, 2)).mean())
+            engine.backward(model(torch.ones(1, 2, device=DEVICE)).mean())
             use_up()
             engine.save_state(tmp_path)
-        engine.backward(model(torch.ones(1, 2)).mean())
+        engine.backward(model(torch.ones(1, 2, device=DEVICE)).mean())
         with pytest.warns(isotrain.IsotrainWarning, match="Gradients are not saved"):
             engine.save_state(tmp_path)
 
@@ -313,9 +313,9 @@ def test_loading_rolls_a_live_run_back(tmp_path):
 def test_half_precision_weights_follow_a_load_into_a_live_run(tmp_path):
     def case(engine):
         # So small that the second rank holds none of it.
-        model = engine.prepare(nn.Linear(1, 1, bias=False))
+        model, x = engine.prepare(nn.Linear(1, 1, bias=False)), torch.ones(1, 1, device=DEVICE)
         with torch.no_grad():
-            expected, folder = model(torch.ones(1, 1)), engine.save_state(tmp_path / "run")
+            expected, folder = model(x), engine.save_state(tmp_path / "run")
             engine.save_model(model, tmp_path / "model")
             for load in (
                 lambda: engine.load_state(folder),
@@ -323,9 +323,9 @@ def test_half_precision_weights_follow_a_load_into_a_live_run(tmp_path):
                 lambda: engine.load_weights(model, tmp_path / "model"),
             ):
                 model.weight.add_(1)
-                assert model(torch.ones(1, 1)) != expected
+                assert model(x) != expected
                 load()
-                assert model(torch.ones(1, 1)) == expected
+                assert model(x) == expected
 
     run_engine(case, "dp=2,zero=1", precision="bf16,weights=half")
 
@@ -358,7 +358,7 @@ def test_optimizer_state_follows_weights_to_another_dtype(tmp_path):
             engine, model = isotrain.Engine(), nn.Linear(2, 2).to(dtype)
             model, optimizer = engine.prepare(model, torch.optim.Adam(model.parameters()))
             engine.load_state(tmp_path, missing_ok=True)
-            engine.backward(model(torch.ones(1, 2, dtype=dtype)).mean())
+            engine.backward(model(torch.ones(1, 2, dtype=dtype, device=DEVICE)).mean())
             optimizer.step()
             engine.save_state(tmp_path)
         state = optimizer.state[model.weight]

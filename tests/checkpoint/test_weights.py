@@ -39,7 +39,8 @@ def make(family, seed=0):
 
 def logits(model):
     image = torch.linspace(0, 1, 192).view(1, 3, 8, 8)
-    return model(image if model.config.model_type == "vit" else torch.arange(8)[None]).logits
+    given = image if model.config.model_type == "vit" else torch.arange(8)[None]
+    return model(given.to(model.device)).logits
 
 
 def stored(folder):

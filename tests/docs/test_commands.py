@@ -87,7 +87,7 @@ def check(line):
     _, (program, *words) = shell.split(line)
     if program == "make":
         targets = re.search(r"(?m)^\.PHONY:(.*)", (ROOT / "Makefile").read_text())[1].split()
-        assert {word for word in words if not word.startswith("ARGS=")} <= set(targets)
+        assert {word for word in words if not word.startswith(("ARGS=", "TORCH="))} <= set(targets)
     elif program in ("mpirun", "srun"):
         assert words[-2:] == ["python", "train.py"]
     else:
@@ -136,8 +136,8 @@ def test_commands_in_running_text_name_what_exists(page):
     for text in (span.content for span in inline(page, "code_inline")):
         for path in re.findall(r"\b(?:benchmarks|examples|tests)/[\w./-]+", text):
             assert any(ROOT.glob(path.replace("NAME", "*"))), text
-        for extra in re.findall(r"(?:isotrain|\"\.)\[(\w+)\]", text):
-            assert extra in extras, text
+        for named in re.findall(r"(?:isotrain|\"\.)\[([\w,]+)\]", text):
+            assert set(named.split(",")) <= set(extras), text
         if text.startswith("make "):
             check(text)
         elif text.startswith("isotrain "):

@@ -7,7 +7,14 @@ import torch.nn.functional as F
 from torch import nn
 
 from tests.cases import llama, own_loss, sentences, training
-from tests.harness import PlainPyTorch, assert_same, expecting_warning, gradients, run_engine
+from tests.harness import (
+    DEVICE,
+    PlainPyTorch,
+    assert_same,
+    expecting_warning,
+    gradients,
+    run_engine,
+)
 from tests.tensor.models import batch_for, build
 
 
@@ -93,7 +100,7 @@ def on_tokens(engine, model):
 
 def on_features(engine, model):
     x = torch.randn(4, 6, 8, dtype=torch.float64, generator=torch.Generator().manual_seed(1))
-    return engine.forward_backward(lambda part: model(part).square().mean(), x)
+    return engine.forward_backward(lambda part: model(part).square().mean(), x.to(DEVICE))
 
 
 def test_a_transformer_compiles_when_it_is_split():
@@ -106,7 +113,7 @@ def test_a_transformer_compiles_when_it_is_split():
 def test_generating_leaves_the_compilers_graphs_to_training():
     def case(engine):
         model, ran = engine.prepare(build("llama")), counting_operators()
-        model.generate(torch.tensor([[5, 6]]), min_new_tokens=3, max_new_tokens=3)
+        model.generate(torch.tensor([[5, 6]], device=DEVICE), min_new_tokens=3, max_new_tokens=3)
         while_generating = ran.total()
         on_tokens(engine, model)
         return while_generating, ran["silu_backward"]
@@ -215,6 +222,6 @@ def test_the_users_own_compiler_is_never_handed_split_tensors():
         torch.compiler.set_stance(force_backend="aot_eager")
         head = torch.compile(lambda x: x.square().mean())
         x = torch.randn(4, 6, 8, dtype=torch.float64, generator=torch.Generator().manual_seed(1))
-        return engine.backward(head(model(x))), gradients(model)
+        return engine.backward(head(model(x.to(DEVICE)))), gradients(model)
 
     assert_same(case, "tp=2,sp=true", compile=True)

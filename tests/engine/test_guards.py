@@ -8,7 +8,7 @@ from torch import nn
 
 from isotrain import Engine, IsotrainError
 from tests.cases import mlp, training
-from tests.harness import PlainPyTorch, RankFailure, assert_same, run_engine
+from tests.harness import DEVICE, PlainPyTorch, RankFailure, assert_same, run_engine
 
 
 def normalised(norm):
@@ -58,7 +58,7 @@ def test_micro_batches_refuse_a_batch_whose_rows_come_second():
 
 def test_a_plain_backward_pass_through_freed_weights_names_the_remedy():
     def case(engine):
-        loss = engine.prepare(mlp())(torch.ones(2, 5, dtype=torch.float64)).mean()
+        loss = engine.prepare(mlp())(torch.ones(2, 5, dtype=torch.float64, device=DEVICE)).mean()
         with pytest.raises(IsotrainError, match=r"in place of loss\.backward"):
             loss.backward()
 

@@ -137,7 +137,7 @@ def balanced_by_size(out, x, y):
 
 @with_loss
 def diffusion(out, x, y):
-    times = torch.randint(1, 10, (x.shape[0],))
+    times = torch.randint(1, 10, (x.shape[0],), device=x.device)
     return F.mse_loss(out / times[:, None], torch.randn_like(x)[:, :3])
 
 
@@ -224,7 +224,7 @@ def two_backward_passes(engine, model, optimizer, loader):
 
 @loop
 def learnt_task_weights(engine, model, optimizer, loader):
-    spreads = nn.Parameter(torch.zeros(2, dtype=torch.float64))
+    spreads = nn.Parameter(torch.zeros(2, dtype=torch.float64, device=engine.device))
     optimizer.add_param_group({"params": [spreads]})
     for x, y in loader:
         terms = torch.stack([classify(model, (x, y)), model(x).square().mean()])

@@ -9,11 +9,13 @@ from torch.utils.data import DataLoader, TensorDataset
 from isotrain import Engine
 from tests.cases import STAGES, classify, mlp, sgd, table, training
 from tests.harness import (
+    DEVICE,
     PlainPyTorch,
     RankFailure,
     assert_same,
     expecting_warning,
     gradients,
+    on_device,
     run_engine,
     run_ranks,
     weights,
@@ -40,7 +42,7 @@ FUNCTIONAL = {
     "binary_cross_entropy": lambda o, x, y: (o.sigmoid(), x[:, :3].sigmoid()),
     "binary_cross_entropy_with_logits": lambda o, x, y: (o, x[:, :3].sigmoid()),
     "cosine_embedding_loss": lambda o, x, y: (o, x[:, :3], signs(y)),
-    "cross_entropy": lambda o, x, y: (o, hidden_labels(y), CLASSES),
+    "cross_entropy": lambda o, x, y: (o, hidden_labels(y), on_device(CLASSES)),
     "gaussian_nll_loss": lambda o, x, y: (o, x[:, :3], o.exp()),
     "hinge_embedding_loss": lambda o, x, y: (o[:, 0], signs(y)),
     "huber_loss": lambda o, x, y: (o, x[:, :3]),
@@ -96,7 +98,9 @@ def penalty(model):
 
 
 FORMS = {
-    "smoothing": lambda m, b: F.cross_entropy(m(b[0]), b[1], CLASSES, label_smoothing=0.1),
+    "smoothing": lambda m, b: F.cross_entropy(
+        m(b[0]), b[1], on_device(CLASSES), label_smoothing=0.1
+    ),
     "probabilities": lambda m, b: F.cross_entropy(m(b[0]), b[0][:, :3].softmax(1)),
     "batchmean": lambda m, b: F.kl_div(m(b[0]), b[0][:, :3].softmax(1), reduction="batchmean"),
     "weighted": lambda m, b: F.mse_loss(m(b[0]), b[0][:, :3], weight=b[0][:, 2:].abs()),
@@ -210,10 +214,12 @@ def test_one_row_is_not_taken_for_a_neighbouring_dimension():
     def loss(model, batch):
         out = model(batch[0])
         views, rows = torch.stack([out, out.tanh()]), len(out)
-        pixels = torch.stack([out, out.cos()], 1).view(rows, 2, 3, 1) + torch.arange(2)
+        pixels = torch.stack([out, out.cos()], 1).view(rows, 2, 3, 1) + torch.arange(
+            2, device=DEVICE
+        )
         parts = [
             views.view(-1, 3).sum(np.int64(1)),
-            views.flatten(0, 1).log_softmax(1) @ torch.ones(3, 2, dtype=out.dtype),
+            views.flatten(0, 1).log_softmax(1) @ torch.ones(3, 2, dtype=out.dtype, device=DEVICE),
             views.view(2 * rows, 3).norm(dim=1),
             views.flatten(1).mean(1),
             out.view(1, rows, 3).sum(0),
@@ -253,7 +259,7 @@ class Recurrent(torch.nn.Module):
 def test_as_many_steps_or_layers_as_rows():
     def of_outputs(model, batch):
         state, steps = model(batch[0])
-        heads = torch.baddbmm(state[:1], state[-1].expand(3, -1, -1), torch.ones(3, 3, 3).double())
+        heads = torch.baddbmm(state[:1], state[-1].expand(3, -1, -1), state.new_ones(3, 3, 3))
         pooled = state.transpose(0, 1).sum(1) + steps.transpose(0, 1).mean(1)
         return pooled.square().mean() + heads.mean((1, 2)).square().sum()
 
@@ -280,7 +286,10 @@ def test_rows_that_meet_each_other_warn():
         (lambda out: out + out.flip(0), "takes flip"),
         (lambda out: out + out.roll(1, 0), "takes roll"),
         (lambda out: out + out[torch.randperm(len(out))], "by position"),
-        (lambda out: out + out.index_select(0, torch.randperm(len(out))), "by position"),
+        (
+            lambda out: out + out.index_select(0, torch.randperm(len(out), device=DEVICE)),
+            "by position",
+        ),
         (lambda out: out.view(-1).topk(2).values, "takes topk"),
         (lambda out: out - out.mean(0), "applied to the rows again"),
         (lambda out: F.pad(out, (0, 5000)).mean(0), "more than 4096 values"),
@@ -346,7 +355,7 @@ def test_in_batch_negatives():
     def case(engine):
         def loss(model, batch):
             queries, keys = engine.gather((model(batch[0]), model(batch[0].flip(1))))
-            return F.cross_entropy(queries @ keys.T, torch.arange(len(keys)))
+            return F.cross_entropy(queries @ keys.T, torch.arange(len(keys), device=DEVICE))
 
         return training(loss=loss)(engine)
 
@@ -368,7 +377,7 @@ def test_a_gradient_penalty():
 
 def test_calling_backward_on_the_loss_is_refused():
     def case(engine):
-        classify(engine.prepare(mlp()), table(4).tensors).backward()
+        classify(engine.prepare(mlp()), on_device(table(4).tensors)).backward()
 
     with pytest.raises(RankFailure, match=r"engine\.backward\(loss\) in place of"):
         run_engine(case, "dp=2")

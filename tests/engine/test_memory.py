@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from tests.cases import gpt2, llama, sentences
-from tests.harness import RankFailure, assert_close, run_engine, weights
+from tests.harness import DEVICE, RankFailure, assert_close, on_device, run_engine, weights
 
 WIDTH, DEPTH = 256, 8
 WEIGHT_BYTES = DEPTH * (WIDTH + 1) * WIDTH * 4
@@ -17,7 +17,7 @@ def live_bytes():
     gc.collect()
     with torch._C.DisableTorchFunction():
         plain = [x for x in gc.get_objects() if type(x) in (torch.Tensor, nn.Parameter)]
-        storages = [x.untyped_storage() for x in plain if not x.is_meta]
+        storages = [x.untyped_storage() for x in plain if x.device.type == DEVICE]
     total = end = 0
     # Storages may overlap: a weight is a window onto its bucket.
     for start, size in sorted((storage.data_ptr(), storage.nbytes()) for storage in storages):
@@ -49,7 +49,7 @@ def test_bytes_of_weights_gradients_and_state(layout, shares):
         model = stack()
         model, optimizer = engine.prepare(model, torch.optim.AdamW(model.parameters()))
         sizes.append(live_bytes())
-        engine.backward(model(torch.ones(1, WIDTH)).mean())
+        engine.backward(model(torch.ones(1, WIDTH, device=DEVICE)).mean())
         sizes.append(live_bytes())
         optimizer.step()
         sizes.append(live_bytes())
@@ -71,7 +71,7 @@ def test_zero_3_holds_a_few_blocks_at_most():
                 sizes.append(live_bytes()),
             )
         engine.prepare(model)
-        x = torch.ones(1, WIDTH)
+        x = torch.ones(1, WIDTH, device=DEVICE)
         for layer in model:
             x = layer(x)
             sizes.append(live_bytes())
@@ -86,7 +86,7 @@ def test_zero_3_holds_a_few_blocks_at_most():
 def test_reduction_overlaps_the_backward_pass():
     def case(engine):
         model = engine.prepare(stack())
-        x, sent = torch.ones(1, WIDTH, requires_grad=True), []
+        x, sent = torch.ones(1, WIDTH, device=DEVICE, requires_grad=True), []
         hidden = model[0](x)
         hidden.register_hook(lambda _: sent.append(engine.mesh.traffic["dp"]))
         engine.backward(model[1:](hidden).mean(), weight=1)
@@ -99,7 +99,7 @@ def test_recompute_saves_less():
     def case(engine):
         gc.freeze()
         model = engine.prepare(llama(4))
-        batch = torch.utils.data.default_collate(sentences(8, 32))
+        batch = on_device(torch.utils.data.default_collate(sentences(8, 32)))
         with torch.profiler.profile(profile_memory=True) as profile:
             loss = model(**batch).loss
         engine.backward(loss)
@@ -121,7 +121,8 @@ def test_a_meta_model_gets_the_same_first_values_in_every_layout(make):
     assert all(value.isfinite().all() for value in alone.values())
     if make is stack:
         torch.manual_seed(5)
-        assert_close(alone, weights(stack()), 0)
+        with torch.device(DEVICE):
+            assert_close(alone, weights(stack()), 0)
     for layout in ("dp=2", "dp=3,zero=3", "pp=2"):
         assert_close(run_engine(case, layout)[-1], alone, 0)
 

@@ -9,11 +9,13 @@ from torch.utils.data import DataLoader
 
 from tests.cases import STAGES, classify, gpt2, language, llama, mlp, sgd, table, training
 from tests.harness import (
+    DEVICE,
     PlainPyTorch,
     RankFailure,
     assert_same,
     expecting_warning,
     gradients,
+    on_device,
     run_engine,
     weights,
 )
@@ -105,7 +107,7 @@ def test_a_gan_with_noise_drawn_in_the_loop():
         steppers = sgd(maker.parameters()), sgd(judge.parameters())
         loader = engine.prepare(maker, judge, *steppers, DataLoader(table(), 7, True))[-1]
         for real, _ in loader:
-            fake = maker(torch.randn(len(real), 5, dtype=torch.float64))
+            fake = maker(torch.randn(len(real), 5, dtype=torch.float64, device=DEVICE))
             steppers[1].zero_grad()
             engine.backward(
                 F.softplus(-judge(real)).mean() + F.softplus(judge(fake.detach())).mean()
@@ -134,7 +136,7 @@ def test_a_frozen_teacher_and_a_moving_average():
                     for slow, fast in zip(*(m.parameters() for m in models), strict=True):
                         slow.lerp_(fast, 0.1)
                 student[0].weight[0].zero_()
-        return weights(student), weights(teacher), average(table(2).tensors[0]).detach()
+        return weights(student), weights(teacher), average(table(2).tensors[0].to(DEVICE)).detach()
 
     assert_same(case, *STAGES)
 
@@ -209,7 +211,7 @@ def test_reading_and_clipping_gradients():
 def test_reading_a_sharded_gradient_on_one_rank_is_an_error():
     def case(engine):
         model = engine.prepare(mlp())
-        engine.backward(classify(model, table(4).tensors))
+        engine.backward(classify(model, on_device(table(4).tensors)))
         if engine.is_main_process:
             model[0].weight.grad.sum()
         engine.wait_for_everyone()
@@ -259,3 +261,19 @@ def test_a_gradient_hook_warns():
         return hooked
 
     run_engine(expecting_warning(training(model), "hook on '0.weight'"), "dp=2")
+
+
+def test_a_pretrained_model_keeps_its_layers_policies_through_train_and_eval(tmp_path):
+    llama().save_pretrained(tmp_path)
+
+    def case(engine):
+        model, seen = type(llama()).from_pretrained(tmp_path), set()
+        model.model.layers[0].mlp.register_forward_hook(lambda _, __, y: seen.add(y.dtype))
+        engine.prepare(model)
+        wrapped = [vars(module).get("forward") for module in model.modules()]
+        for training_mode in (True, False):
+            model.train(training_mode)(torch.arange(4, device=engine.device)[None])
+        assert wrapped == [vars(module).get("forward") for module in model.modules()]
+        return seen
+
+    assert run_engine(case, "dp=1", precision="bf16,deny=mlp", fuse=True) == [{torch.float32}]

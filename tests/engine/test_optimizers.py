@@ -3,7 +3,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from tests.cases import STAGES, classify, mlp, table, training
-from tests.harness import RankFailure, assert_same, run_engine, weights
+from tests.harness import RankFailure, assert_same, on_device, run_engine, weights
 
 NAMES = [
     name
@@ -116,7 +116,7 @@ def test_state_keeps_the_references_shapes_and_loads_back():
         optimizer.zero_grad()
         engine.prepare(model, optimizer)
         for _ in range(2):
-            engine.backward(classify(model, batch))
+            engine.backward(classify(model, on_device(batch)))
             optimizer.step()
             optimizer.load_state_dict(optimizer.state_dict())
         state = optimizer.state_dict()["state"]
@@ -130,7 +130,7 @@ def test_learning_rates_that_part_are_an_error():
         model = mlp()
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1 + engine.process_index)
         engine.prepare(model, optimizer)
-        engine.backward(classify(model, table(4).tensors))
+        engine.backward(classify(model, on_device(table(4).tensors)))
         optimizer.step()
 
     with pytest.raises(RankFailure, match="settings differ between ranks"):

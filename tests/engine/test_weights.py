@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 from isotrain import IsotrainError
 from tests.cases import classify, llama, mlp, sgd, table, training
-from tests.harness import assert_same, run_engine, weights
+from tests.harness import DEVICE, assert_same, run_engine, weights
 
 
 def changing(change):
@@ -88,7 +88,7 @@ def test_a_new_dtype_after_prepare_is_refused():
     def case(engine):
         model = engine.prepare(mlp()).float()
         with pytest.raises(IsotrainError, match="Do that before prepare"):
-            engine.backward(model(torch.ones(1, 5)).mean())
+            engine.backward(model(torch.ones(1, 5, device=DEVICE)).mean())
 
     run_engine(case, "dp=2")
 
@@ -106,7 +106,7 @@ def test_safetensors_is_not_given_a_part_for_the_whole(tmp_path):
 
 def test_a_sharded_weights_array_can_be_read_but_not_written():
     def case(engine):
-        array = engine.prepare(mlp())[0].bias.detach().numpy()
+        array = engine.prepare(mlp())[0].bias.detach().numpy(force=DEVICE != "cpu")
         assert array.tolist() == mlp()[0].bias.tolist()
         with pytest.raises(ValueError, match="read-only"):
             array[:] = 7

@@ -15,10 +15,12 @@ from isotrain.parallel.data import offload, shelves
 from isotrain.parallel.data import optimizer as stepping
 from tests.cases import classify, language, mlp, table, training
 from tests.harness import (
+    DEVICE,
     PlainPyTorch,
     RankFailure,
     assert_close,
     assert_same,
+    on_device,
     run_ranks,
     weights,
 )
@@ -43,7 +45,7 @@ def folder(tmp_path, monkeypatch):
 
 def step(engine, model, optimizer):
     optimizer.zero_grad()
-    engine.backward(classify(model, table().tensors))
+    engine.backward(classify(model, on_device(table().tensors)))
     optimizer.step()
 
 
@@ -100,7 +102,7 @@ def test_checkpoints_move_between_settings(first, second, tmp_path):
 
 def test_the_optimizers_own_state_dict_and_hooks():
     engine, model, optimizer = run = prepared()
-    plain_model = mlp()
+    plain_model = mlp().to(DEVICE)
     plain = PlainPyTorch(), plain_model, optim.AdamW(plain_model.parameters())
     calls = []
     optimizer.register_step_pre_hook(lambda *_: calls.append("before"))
@@ -128,7 +130,7 @@ def test_the_state_stays_out_of_memory(folder):
         offload.PORTION = 1 << 18
         engine, model = Engine(layout), nn.Embedding(1 << 12, 1 << 11)
         model, optimizer = engine.prepare(model, optim.AdamW(model.parameters()))
-        engine.backward(model(torch.arange(4)).sum())
+        engine.backward(model(torch.arange(4, device=DEVICE)).sum())
         before, sizes = anonymous_bytes(), []
         optimizer.register_step_post_hook(lambda *_: sizes.append(anonymous_bytes()))
         optimizer.step(), optimizer.step()

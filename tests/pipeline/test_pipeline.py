@@ -24,7 +24,7 @@ from tests.cases import (
 )
 from tests.engine.test_losses import FORMS
 from tests.engine.test_models import normalised
-from tests.harness import RankFailure, assert_same, expecting_warning, run_engine
+from tests.harness import DEVICE, RankFailure, assert_same, expecting_warning, on_device, run_engine
 
 STEP = {"forward": 1, "backward": -1}
 BEFORE = {"backward": "forward", "weights": "backward"}
@@ -72,8 +72,10 @@ def test_evaluation_gives_plain_tensors_on_every_rank():
     def case(engine):
         model = engine.prepare(llama(4)).eval()
         with torch.no_grad():
-            output = model(**default_collate(sentences(5)))
-            tokens = model.generate(torch.tensor([[5, 6]]), max_new_tokens=3, use_cache=False)
+            output = model(**on_device(default_collate(sentences(5))))
+            tokens = model.generate(
+                torch.tensor([[5, 6]], device=DEVICE), max_new_tokens=3, use_cache=False
+            )
         assert type(output.logits) is torch.Tensor
         return output.logits, output.loss, tokens
 
@@ -156,7 +158,9 @@ def test_1f1b_holds_fewer_micro_batches_than_gpipe():
         for _ in range(2):
             most = 0
             with torch.autograd.graph.saved_tensors_hooks(pack, lambda kept: kept):
-                engine.forward_backward(lambda part: classify(model, part), table(8).tensors)
+                engine.forward_backward(
+                    lambda part: classify(model, part), on_device(table(8).tensors)
+                )
         return most
 
     (gpipe, _), (steady, _) = (
@@ -169,7 +173,9 @@ def test_a_stage_sends_its_activations_once_each_way():
     def case(engine):
         model = engine.prepare(gpt2(4))
         model.lm_head.weight.requires_grad_(False)
-        engine.forward_backward(lambda part: own_loss(model, part), default_collate(sentences(8)))
+        engine.forward_backward(
+            lambda part: own_loss(model, part), on_device(default_collate(sentences(8)))
+        )
         return engine.mesh.traffic["pp"]
 
     assert run_engine(case, "pp=2,micro=4") == [8 * 12 * 32 * 4] * 2

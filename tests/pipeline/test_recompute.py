@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from tests.cases import classify, language, llama, table, training
-from tests.harness import RankFailure, assert_same, gradients, run_engine
+from tests.harness import RankFailure, assert_same, gradients, on_device, run_engine
 
 
 class Chain(nn.Module):
@@ -46,7 +46,7 @@ class InPlace(nn.Module):
 def test_selective_recomputation_with_buffers_changed_products_and_a_retained_graph():
     def case(engine):
         model = engine.prepare(Chain(InPlace))
-        loss = classify(model, table(4).tensors)
+        loss = classify(model, on_device(table(4).tensors))
         return engine.backward(loss, retain_graph=True), engine.backward(loss), gradients(model)
 
     assert_same(case, "recompute=selective")

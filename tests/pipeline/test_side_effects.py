@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from isotrain import IsotrainError, IsotrainWarning
 from tests.cases import classify, table, training
-from tests.harness import RankFailure, assert_same, run_engine
+from tests.harness import DEVICE, RankFailure, assert_same, on_device, run_engine
 from tests.pipeline.test_recompute import Chain
 
 
@@ -29,7 +29,7 @@ class Caching(Block):
 
     def forward(self, x):
         if self.table is None:
-            self.table = torch.arange(5.0).cos()
+            self.table = torch.arange(5.0, device=x.device).cos()
         return super().forward(x * self.table)
 
 
@@ -61,7 +61,7 @@ def test_what_a_pipeline_cannot_follow_is_named():
     def case(engine):
         def run(model):
             model = engine.prepare(model)
-            return model, classify(model, table(4).tensors)
+            return model, classify(model, on_device(table(4).tensors))
 
         appending = Chain(lambda: Block(lambda _, y, ys: ys.append(y)), lambda b, x: b(x, []))
         with pytest.raises(IsotrainError, match="changes the tensors in a list"):
@@ -133,15 +133,18 @@ def test_a_block_that_fails_on_fake_tensors_logs_nothing():
     class Grouped(nn.Linear):
         def forward(self, x):
             # On fake tensors, this takes only bfloat16.
-            wide, weight = x.float().repeat(1, 4)[:, :8].contiguous(), torch.ones(1, 8, 8)
-            ends = torch.tensor([len(x)], dtype=torch.int32)
+            wide, weight = (
+                x.float().repeat(1, 4)[:, :8].contiguous(),
+                torch.ones(1, 8, 8, device=x.device),
+            )
+            ends = torch.tensor([len(x)], dtype=torch.int32, device=x.device)
             return super().forward(x) + nn.functional.grouped_mm(wide, weight, offs=ends)[:, :5]
 
     def case(engine):
         records = []
         logging.getLogger("torch._subclasses.fake_tensor").addFilter(records.append)
         with torch.no_grad():
-            engine.prepare(Chain(lambda: Grouped(5, 5)))(table(4).tensors[0])
+            engine.prepare(Chain(lambda: Grouped(5, 5)))(table(4).tensors[0].to(DEVICE))
         return len(records)
 
     assert run_engine(case, "pp=2") == [0, 0]

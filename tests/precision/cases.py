@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from tests.cases import sgd
-from tests.harness import gradients, weights
+from tests.harness import DEVICE, gradients, on_device, weights
 
 
 class Block(nn.Module):
@@ -60,14 +60,14 @@ def train(engine, make_model=Net, loss=loss_of, loader=batches):
 
 def by_hand(dtype, half_weights=False, make_model=Net, scale=1.0):
     """Autocast, with a half copy of all but the norms if `half_weights`, and a fixed scale."""
-    model = make_model()
+    model = make_model().to(DEVICE)
     start, optimizer, losses = weights(model), sgd(model.parameters()), []
-    for batch in batches():
+    for batch in map(on_device, batches()):
         working = copy.deepcopy(model)
         for module in working.modules():
             if half_weights and isinstance(module, nn.Linear):
                 module.to(dtype)
-        with torch.autocast("cpu", dtype):
+        with torch.autocast(DEVICE, dtype):
             loss = loss_of(working, batch)
         (loss * scale).backward()
         for master, used in zip(model.parameters(), working.parameters(), strict=True):
@@ -79,7 +79,7 @@ def by_hand(dtype, half_weights=False, make_model=Net, scale=1.0):
 
 def result(model, start, losses):
     updates = {name: value - start[name] for name, value in weights(model).items()}
-    return {"losses": torch.stack(losses), "gradients": gradients(model), "updates": updates}
+    return {"losses": torch.stack(losses).cpu(), "gradients": gradients(model), "updates": updates}
 
 
 def assert_near(found, expected, tolerance, note=""):

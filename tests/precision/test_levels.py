@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 from isotrain import Engine, InputError, IsotrainWarning
 from tests.cases import STAGES, llama, own_loss, sentences
-from tests.harness import assert_close, gradients, run_ranks, weights
+from tests.harness import DEVICE, assert_close, gradients, on_device, run_ranks, weights
 from tests.precision.cases import Net, assert_near, batches, by_hand, loss_of, train
 
 LEVELS = {
@@ -71,7 +71,7 @@ def test_half_weights_are_what_modules_see_and_masters_what_the_user_does():
                 lambda module, *_, name=name: seen.update({name: module.weight.dtype})
             )
         engine.prepare(model)
-        assert model(torch.ones(2, 5)).dtype == torch.float32
+        assert model(torch.ones(2, 5, device=DEVICE)).dtype == torch.float32
         assert seen == {"up": torch.bfloat16, "norm": torch.float32}
         assert all(a is b for a, b in zip(parameters, model.parameters(), strict=True))
         assert_close(weights(model), before, 0)
@@ -87,9 +87,9 @@ def test_masters_keep_updates_too_small_for_a_model_that_came_in_half():
     model, optimizer = engine.prepare(model, torch.optim.SGD(model.parameters(), lr=2**-12))
     for _ in range(64):
         optimizer.zero_grad()
-        engine.backward(model(torch.ones(1, 1)).sum())
+        engine.backward(model(torch.ones(1, 1, device=DEVICE)).sum())
         optimizer.step()
-    assert model(torch.ones(1, 1)).item() == 1 - 2**-6
+    assert model(torch.ones(1, 1, device=DEVICE)).item() == 1 - 2**-6
 
 
 class Recurrent(nn.Module):
@@ -125,7 +125,8 @@ def test_layers_under_half_weights(layer, dtype):
 def test_autocast_may_stay_open_across_steps():
     engine = Engine(precision="bf16")
     with engine.autocast():
-        assert (torch.ones(2, 2) @ torch.ones(2, 2)).dtype == torch.bfloat16
+        ones = torch.ones(2, 2, device=DEVICE)
+        assert (ones @ ones).dtype == torch.bfloat16
         found = train(engine)
     assert_near(found, reference("bf16"), 1e-6)
 
@@ -139,14 +140,14 @@ def test_weights_that_do_not_suit_the_precision():
 
 def test_fp8_equals_torchaos_own_layers_and_keeps_the_parameters():
     float8 = pytest.importorskip("torchao.float8")
-    engine, model, batch = Engine(precision="fp8"), Net(), next(iter(batches()))
-    named, theirs = dict(model.named_parameters()), copy.deepcopy(model)
+    engine, model, batch = Engine(precision="fp8"), Net(), on_device(next(iter(batches())))
+    named, theirs = dict(model.named_parameters()), copy.deepcopy(model).to(DEVICE)
     config = float8.Float8LinearConfig(emulate=True, round_scales_to_power_of_2=True)
     float8.convert_to_float8_training(theirs.blocks, config=config)
     for layer in (layer for block in theirs.blocks for layer in (block.up, block.down)):
-        layer.forward = torch.autocast("cpu", enabled=False)(layer.forward)
+        layer.forward = torch.autocast(DEVICE, enabled=False)(layer.forward)
         layer.register_forward_pre_hook(lambda _, args: args[0].bfloat16())
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast(DEVICE, torch.bfloat16):
         loss = loss_of(theirs, batch)
     loss.backward()
 

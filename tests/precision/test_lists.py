@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from isotrain import Engine, InputError, IsotrainWarning
-from tests.harness import run_ranks
+from tests.harness import DEVICE, on_device, run_ranks
 from tests.precision.cases import Block, Net, assert_near, batches, loss_of, train
 
 BF16, FP32 = torch.bfloat16, torch.float32
@@ -32,7 +32,7 @@ def output_dtypes(precision):
     for name, module in model.named_modules():
         if isinstance(module, nn.Linear):
             module.register_forward_hook(lambda _, __, y, name=name: seen.update({name: y.dtype}))
-    Engine(precision=precision).prepare(model)(torch.ones(2, 5))
+    Engine(precision=precision).prepare(model)(torch.ones(2, 5, device=DEVICE))
     return {name for name, dtype in seen.items() if dtype == FP32}
 
 
@@ -66,7 +66,7 @@ class Recomputed(Block):
 @pytest.mark.parametrize(("layout", "block"), [("recompute=full", Block), ("micro=1", Recomputed)])
 def test_operators_forward_backward_and_recomputed(layout, block):
     engine = Engine(layout, "bf16,deny=gelu,allow=cross_entropy")
-    model, (x, y) = engine.prepare(Net(block)), next(iter(batches()))
+    model, (x, y) = engine.prepare(Net(block)), on_device(next(iter(batches())))
     with Kernels() as kernels:
         with engine.autocast():
             loss = F.cross_entropy(model(x), y)
@@ -77,7 +77,7 @@ def test_operators_forward_backward_and_recomputed(layout, block):
 
 def test_a_listed_batch_norm_still_updates_its_statistics():
     model = nn.Sequential(nn.Linear(5, 4), nn.BatchNorm1d(4))
-    Engine(precision="bf16,allow=batch_norm").prepare(model)(torch.randn(8, 5))
+    Engine(precision="bf16,allow=batch_norm").prepare(model)(torch.randn(8, 5, device=DEVICE))
     assert model[1].running_mean.abs().min() > 0
 
 
@@ -92,7 +92,7 @@ def test_mistakes():
         Engine(precision="bf16,allow=up,deny=blocks.0.*").prepare(Net())
     model = Engine(precision="bf16,deny=haed").prepare(Net())
     with pytest.raises(InputError, match=r"deny=haed .* Did you mean 'head'"):
-        model(torch.ones(1, 5))
+        model(torch.ones(1, 5, device=DEVICE))
 
 
 class Looping(nn.Module):
@@ -134,4 +134,4 @@ def test_fp16_holds_in_a_cond_in_a_while_loop_in_a_recomputed_block(layout, list
 def test_operator_entries_say_that_they_stop_at_control_flow():
     model = Engine(precision="fp16,deny=tanh").prepare(looping(traced=True))
     with pytest.warns(IsotrainWarning, match=r"\(tanh\) do not reach inside"), torch.no_grad():
-        model(torch.ones(1, 5))
+        model(torch.ones(1, 5, device=DEVICE))

@@ -8,7 +8,7 @@ import torch
 from torch import nn, optim
 
 from isotrain import Engine, IsotrainError, IsotrainWarning
-from tests.harness import assert_close, run_ranks, weights
+from tests.harness import DEVICE, assert_close, on_device, run_ranks, weights
 from tests.precision.cases import Net, batches, loss_of
 
 
@@ -21,7 +21,9 @@ def scales(engine, model, optimizer, overflows):
     seen = []
     for overflow in overflows:
         optimizer.zero_grad()
-        engine.backward(model(torch.ones(1, 1)).sum() * (1e9 if overflow == "x" else 1))
+        engine.backward(
+            model(torch.ones(1, 1, device=DEVICE)).sum() * (1e9 if overflow == "x" else 1)
+        )
         optimizer.step()
         assert engine.step_was_skipped == (overflow == "x")
         seen.append(engine.loss_scale)
@@ -32,13 +34,13 @@ def scales(engine, model, optimizer, overflows):
 def test_equals_torchs_grad_scaler():
     engine, model = Engine(precision="fp16,initial_scale=1048576,growth_interval=2"), Net()
     model, optimizer = engine.prepare(model, optim.SGD(model.parameters(), lr=0.1))
-    scaler, plain = torch.amp.GradScaler("cpu", 2.0**20, growth_interval=2), Net()
+    scaler, plain = torch.amp.GradScaler(DEVICE, 2.0**20, growth_interval=2), Net().to(DEVICE)
     plain_optimizer, skips = optim.SGD(plain.parameters(), lr=0.1), 0
-    for batch in batches(16):
+    for batch in map(on_device, batches(16)):
         optimizer.zero_grad(), plain_optimizer.zero_grad()
         engine.backward(loss_of(model, batch))
         optimizer.step()
-        with torch.autocast("cpu", torch.float16):
+        with torch.autocast(DEVICE, torch.float16):
             loss = loss_of(plain, batch)
         scaler.scale(loss).backward()
         scaler.step(plain_optimizer), scaler.update()
@@ -68,7 +70,7 @@ def test_resume_keeps_the_scale_and_its_counts(tmp_path):
 def test_small_gradients_survive_and_are_published_unscaled():
     engine, model, _ = run("initial_scale=1073741824")
     for _ in range(2):
-        engine.backward(model(torch.ones(1, 1)).sum() * 2.0**-30)
+        engine.backward(model(torch.ones(1, 1, device=DEVICE)).sum() * 2.0**-30)
     assert model.bias.grad.item() == 2.0**-29
 
 
@@ -111,7 +113,7 @@ def test_optimizers_with_losses_of_their_own_skip_apart():
     engine, first, second = Engine(precision="fp16,initial_scale=8"), Net(), Net()
     optimizers = [optim.SGD(model.parameters(), lr=0.1) for model in (first, second)]
     engine.prepare(first, second, *optimizers)
-    batch = next(iter(batches()))
+    batch = on_device(next(iter(batches())))
     engine.backward(loss_of(first, batch))
     engine.backward(loss_of(second, batch) * math.inf)
     assert [(o.step(), engine.step_was_skipped)[1] for o in optimizers] == [False, True]

@@ -1,4 +1,4 @@
-"""Simulated GPUs for torch's CPU build: eight "cuda" devices, and an "nccl" between them.
+"""Simulated GPUs for torch's CPU build: sixteen "cuda" devices, and an "nccl" between them.
 
 They have the rules of CUDA and NCCL as we read them, and nothing of their speed or their kernels.
 `pytest --sim` runs tests on them, and `python -m tests.simcuda COMMAND` any other program.
@@ -24,12 +24,13 @@ def is_installed():
 def install():
     """Import torch with the simulated GPUs in it. Nothing may have imported it before."""
     if not is_installed():
-        assert "torch" not in sys.modules, "install the simulator before importing torch"
         from . import device, nccl
 
         # isort: split
-        from . import attention  # It imports torch, which `device` must be the first to do.
+        # They import torch, which `device` must be the first to do.
+        from . import attention, operators
 
         device.install()
         nccl.install()
         attention.install()
+        operators.install()

@@ -4,11 +4,13 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/detail/CUDAHooksInterface.h>
+#include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <torch/library.h>
 
 #include <cstring>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <set>
 
@@ -22,7 +24,7 @@ using c10::Storage;
 namespace {
 
 constexpr auto kCuda = c10::DeviceType::CUDA;
-constexpr DeviceIndex kDevices = 8;
+constexpr DeviceIndex kDevices = 16;
 // Memory that has no value yet reads as NaN, or as -1.
 constexpr int kPoison = 0xff;
 
@@ -55,11 +57,44 @@ void* allocate_poisoned(size_t size) {
   return std::memset(aligned_alloc(512, (size + 511) / 512 * 512), kPoison, size);
 }
 
-struct DeviceAllocator : c10::Allocator {
-  c10::DataPtr allocate(size_t size) override {
-    void* data = allocate_poisoned(size);
-    return {data, data, free, Device(kCuda, current)};
+c10::CachingAllocator::Stat allocated[kDevices];
+
+// Host memory that counts as a device's while it lives.
+struct Allocation {
+  std::shared_ptr<const void> owner;
+  size_t size;
+  DeviceIndex index;
+
+  static c10::DataPtr of(void* data, std::shared_ptr<const void> owner, size_t size, Device on) {
+    std::lock_guard guard(mutex);
+    allocated[on.index()].increase(size);
+    return {data, new Allocation{std::move(owner), size, on.index()}, release, on};
   }
+  static void release(void* context) {
+    std::unique_ptr<Allocation> self(static_cast<Allocation*>(context));
+    std::lock_guard guard(mutex);
+    allocated[self->index].decrease(self->size);
+  }
+};
+
+c10::DataPtr allocate_on(Device device, size_t size) {
+  void* data = allocate_poisoned(size);
+  return Allocation::of(data, {data, free}, size, device);
+}
+
+// It keeps no cache, so it reserves what it allocates.
+struct DeviceAllocator : c10::DeviceAllocator {
+  c10::DataPtr allocate(size_t size) override { return allocate_on({kCuda, current}, size); }
+  bool initialized() override { return true; }
+  void emptyCache(c10::MempoolId_t) override {}
+  void recordStream(const c10::DataPtr&, c10::Stream) override {}
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(DeviceIndex index) override {
+    c10::CachingDeviceAllocator::DeviceStats stats;
+    stats.allocated_bytes[0] = stats.reserved_bytes[0] = allocated[index];
+    return stats;
+  }
+  void resetAccumulatedStats(DeviceIndex index) override { allocated[index].reset_accumulated(); }
+  void resetPeakStats(DeviceIndex index) override { allocated[index].reset_peak(); }
   void copy_data(void* to, const void* from, size_t size) const override {
     default_copy_data(to, from, size);
   }
@@ -193,8 +228,8 @@ Tensor tensor_over(const Storage& storage, const Tensor& like, DispatchKey key) 
 
 // Memory that a CPU kernel allocated, now said to be on `device`.
 c10::DataPtr adopt(const Storage& host, Device device) {
-  auto release = [](void* storage) { delete static_cast<Storage*>(storage); };
-  return {host.mutable_data(), new Storage(host), release, device};
+  auto owner = std::make_shared<Storage>(host);
+  return Allocation::of(host.mutable_data(), owner, host.nbytes(), device);
 }
 
 Storage adopted_storage(const Storage& host, Device device) {
@@ -205,7 +240,8 @@ using Names = const std::set<std::string>;
 // These touch no element, so their CPU kernels take device tensors as they are.
 Names kViews{"as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex",
              "resize_", "set_", "is_set_to"};
-Names kTakeHostTensors{"copy_", "_ctc_loss", "_ctc_loss_backward", "_pack_padded_sequence"};
+Names kTakeHostTensors{"copy_", "_ctc_loss", "_ctc_loss_backward", "_use_miopen_ctc_loss",
+                       "_pack_padded_sequence"};
 // The host needs a value, or a shape that depends on values.
 Names kSynchronizing{"_local_scalar_dense", "nonzero", "masked_select", "equal", "_unique2",
                      "unique_dim", "unique_consecutive", "bincount"};
@@ -375,6 +411,14 @@ void run_operator(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const std::string name = qualified.substr(qualified.find("::") + 2);
   const size_t count = op.schema().arguments().size();
   if (name == "record_stream") return torch::jit::drop(*stack, count);
+  if (name == "histc" && !(*stack)[stack->size() - count].toTensor().is_floating_point()) {
+    // Only CUDA's kernel takes integers.
+    Tensor integers = (*stack)[stack->size() - count].toTensor();
+    (*stack)[stack->size() - count] = integers.to(at::kDouble);
+    Call(op, name, *stack).run();
+    stack->back() = stack->back().toTensor().to(integers.dtype());
+    return;
+  }
   if (!kViews.count(name)) return Call(op, name, *stack).run();
   c10::OptionalDeviceGuard guard((*stack)[stack->size() - count].toTensor().device());
   op.callBoxedForDispatchKey(DispatchKey::CPU, *stack);
@@ -434,10 +478,10 @@ void install() {
 }
 
 void resize_storage(c10::StorageImpl* storage, size_t size) {
-  void* data = allocate_poisoned(size);
+  auto data = allocate_on(storage->device(), size);
   if (size && storage->nbytes())
-    std::memcpy(data, storage->data(), std::min(size, storage->nbytes()));
-  storage->set_data_ptr_noswap({data, data, free, storage->device()});
+    std::memcpy(data.get(), storage->data(), std::min(size, storage->nbytes()));
+  storage->set_data_ptr_noswap(std::move(data));
   storage->set_nbytes(size);
 }
 

@@ -17,8 +17,15 @@ on_sync = []
 # The storages that collectives are using, by address.
 in_flight = collections.Counter()
 
+_DEVICES = 16
 _PROPERTIES = types.SimpleNamespace(
-    name="Simulated GPU", major=9, minor=0, total_memory=80 << 30, multi_processor_count=132
+    name="Simulated GPU",
+    major=9,
+    minor=0,
+    total_memory=80 << 30,
+    multi_processor_count=132,
+    memory_clock_rate=2_619_000,
+    memory_bus_width=5120,
 )
 
 
@@ -65,7 +72,7 @@ def _index(device=None):
 
 
 def _count():
-    return int(os.environ.get("SIMULATED_GPUS", 8))
+    return int(os.environ.get("SIMULATED_GPUS", _DEVICES))
 
 
 class _Stream:
@@ -84,6 +91,7 @@ class _Stream:
 
 
 def install():
+    memory = torch.accelerator.memory
     runtime = types.SimpleNamespace(
         cudaHostRegister=lambda address, size, flags: library.pin(address, size) and 0,
         cudaHostUnregister=lambda address: library.pin(address, 0) and 0,
@@ -96,11 +104,13 @@ def install():
         "device_count": _count,
         "current_device": _index,
         "set_device": lambda device: library.exchange_device(_index(device)),
-        "_exchange_device": library.exchange_device,
-        "_maybe_exchange_device": library.exchange_device,
+        # Dynamo keeps these in a table, so each must be a function of its own.
+        "_exchange_device": lambda index: library.exchange_device(index),
+        "_maybe_exchange_device": lambda index: library.exchange_device(index),
         "synchronize": lambda device=None: _Stream(device).synchronize(),
         "current_stream": _Stream,
         "default_stream": _Stream,
+        "set_stream": lambda stream: None,
         "is_current_stream_capturing": lambda: False,
         "is_bf16_supported": lambda *_, **__: True,
         "get_device_capability": lambda device=None: (_PROPERTIES.major, _PROPERTIES.minor),
@@ -108,18 +118,17 @@ def install():
         "get_device_name": lambda device=None: _PROPERTIES.name,
         "cudart": lambda: runtime,
         "check_error": lambda code: None,
-        # Memory is not counted.
         "empty_cache": lambda: None,
-        "reset_peak_memory_stats": lambda device=None: None,
-        "memory_allocated": lambda device=None: 0,
-        "max_memory_allocated": lambda device=None: 0,
+        "reset_peak_memory_stats": lambda device=None: memory.reset_peak_memory_stats(device),
+        "memory_allocated": lambda device=None: memory.memory_allocated(device),
+        "max_memory_allocated": lambda device=None: memory.max_memory_allocated(device),
     }
     for name, value in replacements.items():
         setattr(torch.cuda, name, value)
         if hasattr(torch.cuda.random, name):
             setattr(torch.cuda.random, name, value)
     library.hand_out_default_generators(True)
-    torch.cuda.default_generators = tuple(torch.Generator(f"cuda:{n}") for n in range(8))
+    torch.cuda.default_generators = tuple(torch.Generator(f"cuda:{n}") for n in range(_DEVICES))
     library.hand_out_default_generators(False)
     _install_storages()
 
@@ -156,3 +165,9 @@ def _install_storages():
 
     for name in originals:
         setattr(storage, name, method(name))
+
+    @unobserved()
+    def to(self, device, non_blocking):
+        return as_bytes(self).to(device).untyped_storage()
+
+    torch.storage._to = to

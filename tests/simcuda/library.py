@@ -10,6 +10,7 @@ from pathlib import Path
 
 
 def _load():
+    assert "torch._C" not in sys.modules, "install the simulator before importing torch"
     distribution = importlib.metadata.distribution("torch")
     torch = Path(distribution.locate_file("torch"))
     if (torch / "lib/libtorch_cuda.so").exists():

@@ -60,8 +60,13 @@ def build(name, **changes):
 
 
 def batch_for(model, rows=4, length=11, padded=False):
+    """On the model's device."""
     if not hasattr(model, "config"):
         return models.example_batch(model, rows, length)
+    return {name: x.to(model.device) for name, x in _drawn(model, rows, length, padded).items()}
+
+
+def _drawn(model, rows, length, padded):
     if model.main_input_name == "pixel_values":
         images = torch.randn(rows, 1, 8, 8, dtype=model.dtype)
         return {"pixel_values": images, "labels": torch.randint(5, (rows,))}

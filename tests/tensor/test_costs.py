@@ -52,6 +52,7 @@ def costs(engine, depth):
     )
 
 
+@pytest.mark.cpu("on simulated GPUs, stock attention is unfused and saves its scores")
 @pytest.mark.parametrize("layout", FORMULAS)
 def test_one_more_block_costs_what_the_formulas_say(layout):
     for block in run_engine(lambda engine: costs(engine, 3) - costs(engine, 2), layout):

@@ -13,11 +13,13 @@ from torch.utils.data import DataLoader
 from isotrain import Engine
 from isotrain.errors import InputError
 from tests.harness import (
+    DEVICE,
     PlainPyTorch,
     RankFailure,
     assert_close,
     assert_same,
     gradients,
+    on_device,
     run_engine,
     run_ranks,
     weights,
@@ -128,7 +130,10 @@ def test_models_of_stock_layers():
         )
         results = []
         for model in models:
-            model, x = engine.prepare(model.double()), torch.randn(3, 5, 12, dtype=torch.float64)
+            model, x = (
+                engine.prepare(model.double()),
+                torch.randn(3, 5, 12, dtype=torch.float64).to(DEVICE),
+            )
             results.append((engine.backward(F.mse_loss(model(x), x)), gradients(model)))
         return results
 
@@ -139,7 +144,7 @@ def test_a_gradient_penalty_is_exact_in_1d_and_refused_where_it_would_be_wrong()
     def case(engine):
         torch.manual_seed(0)
         critic = engine.prepare(nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 2)).double())
-        x = torch.randn(4, 4, dtype=torch.float64, requires_grad=True)
+        x = torch.randn(4, 4, dtype=torch.float64).to(DEVICE).requires_grad_()
         (slope,) = torch.autograd.grad(critic(x).sum(), x, create_graph=True)
         return engine.backward(slope.square().mean()), critic[0].weight.grad.cpu().clone()
 
@@ -159,7 +164,7 @@ def test_grouped_experts():
 def test_autocast():
     def case(engine):
         model = engine.prepare(build("gpt2-nano").float())
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast(DEVICE, torch.bfloat16):
             output = model(**batch_for(model))
         assert output.logits.dtype == torch.bfloat16
         return engine.backward(output.loss), gradients(model)
@@ -204,7 +209,7 @@ def test_a_checkpoint_resumes_in_other_modes_and_its_export_opens(tmp_path):
         model, optimizer = engine.prepare(model, optimizer)
         if load:
             engine.load_state(tmp_path)
-        engine.backward(model(**batch).loss)
+        engine.backward(model(**on_device(batch)).loss)
         optimizer.step()
         engine.save_state(tmp_path)
         engine.save_model(model, tmp_path / save)
@@ -244,6 +249,7 @@ def test_layouts_with_nothing_to_split_are_refused_with_one_that_works():
     run_ranks(rank, 2)
 
 
+@pytest.mark.cpu("plain PyTorch takes nested tensors here, which are not simulated")
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 def test_a_stock_encoder_evaluates_padded_rows():
     def case(engine):

@@ -17,13 +17,14 @@ from isotrain.parallel.tensor.placed import part, place, whole_of
 from isotrain.parallel.tensor.placement import Cut
 from isotrain.runtime.job import join
 from isotrain.runtime.mesh import Mesh
-from tests.harness import assert_close, run_ranks
+from tests.harness import DEVICE, assert_close, run_ranks
 
 X = (3, 4, 6)
 HEADS, KEY_HEADS = (2, 4, 5, 3), (2, 2, 5, 3)
-LABELS = torch.tensor([[0, 5, -100, 2], [1, 1, 3, -100], [4, 0, 5, 2]])
+LABELS = torch.tensor([[0, 5, -100, 2], [1, 1, 3, -100], [4, 0, 5, 2]], device=DEVICE)
 SEEN = torch.rand(2, 1, 5, 5, generator=torch.Generator().manual_seed(0)) < 0.4
 SEEN[0, 0, 2] = False
+SEEN = SEEN.to(DEVICE)
 attend = F.scaled_dot_product_attention
 
 
@@ -122,7 +123,10 @@ CASES = {
     "embedding": (lambda w: F.embedding(LABELS.clamp(min=0), w, padding_idx=1), (6, 4)),
     "loss": (lambda x: F.cross_entropy(x.view(-1, 6), LABELS.view(-1)), X),
     "smoothed": (lambda x: F.cross_entropy(x.mT, LABELS, reduction="none", label_smoothing=0.1), X),
-    "weighted": (lambda x: F.cross_entropy(x.mT, LABELS, torch.arange(6.0).double()), X),
+    "weighted": (
+        lambda x: F.cross_entropy(x.mT, LABELS, torch.arange(6.0, device=DEVICE).double()),
+        X,
+    ),
     "unlabelled": (lambda x: F.cross_entropy(x.mT, LABELS * 0 - 100).nan_to_num(7), X),
     "causal": (lambda *qkv: attend(*qkv, is_causal=True, scale=0.3), HEADS, HEADS, HEADS),
     "grouped": (lambda *qkv: attend(*qkv, SEEN, enable_gqa=True), HEADS, KEY_HEADS, KEY_HEADS),
@@ -180,10 +184,15 @@ def any_placement(grid, shape, chance):
 
 def results_and_gradients(function, shapes, split):
     torch.manual_seed(0)
-    leaves = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+    leaves = [
+        torch.randn(shape, dtype=torch.float64, device=DEVICE, requires_grad=True)
+        for shape in shapes
+    ]
     results = function(*map(split, leaves))
     results = [whole_of(r) for r in (results if isinstance(results, tuple) else [results])]
-    sum((r * torch.randn(r.shape)).sum() for r in results if r.requires_grad).backward()
+    sum(
+        (r * torch.randn(r.shape, device=DEVICE)).sum() for r in results if r.requires_grad
+    ).backward()
     return results, [leaf.grad for leaf in leaves]
 
 
@@ -212,7 +221,7 @@ def test_operations_equal_plain_pytorch_under_any_placement(layout, trials):
 
 def by_columns(grid, whole):
     placement = Placement(tuple(whole.shape)).divided(1, whole.ndim - 1, 2)
-    return place(grid, part(grid, whole, placement).clone(), placement)
+    return place(grid, part(grid, whole.to(DEVICE), placement).clone(), placement)
 
 
 @pytest.mark.quick
@@ -221,13 +230,13 @@ def test_errors_are_those_of_plain_pytorch():
         grid = grid_of("tp=2")
         x = by_columns(grid, torch.zeros(3, 4))
         with pytest.raises(IndexError):
-            F.embedding(torch.tensor([4]), x.T)
+            F.embedding(torch.tensor([4], device=DEVICE), x.T)
         with pytest.raises(IndexError):
-            F.cross_entropy(x, torch.tensor([0, 1, -1]))
+            F.cross_entropy(x, torch.tensor([0, 1, -1], device=DEVICE))
         with pytest.raises(IndexError):
             x[:, 4]
         with pytest.raises(RuntimeError, match="do not match"):
-            x + torch.zeros(2)
+            x + torch.zeros(2, device=DEVICE)
         with pytest.raises(RuntimeError, match="invalid for input of size 12"):
             x.view(6)
 
@@ -255,7 +264,7 @@ def test_parts_draw_independent_numbers_and_copies_the_same():
         grid = grid_of("cp=2,tp=2")
         torch.manual_seed(0)
         kept = F.dropout(by_columns(grid, torch.ones(400)), 0.5).local
-        return kept, torch.rand(())
+        return kept, torch.rand((), device=DEVICE)
 
     masks, afterwards = zip(*run_ranks(rank, 4), strict=True)
     assert masks[0].equal(masks[2])

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from isotrain import InputError, IsotrainError, Trainer, hooks, models
-from tests.harness import assert_close, run_engine, weights
+from tests.harness import DEVICE, assert_close, on_device, run_engine, weights
 
 
 def trainer_with(*used, scheduler=None, **settings):
@@ -105,7 +105,7 @@ def test_a_non_finite_loss_reaches_neither_weights_nor_checkpoints():
 
 def test_top_k_accuracy_and_a_mistyped_metric():
     trainer, loader = trainer_with(hooks.Accuracy(2), hooks.EarlyStopping("eval/top2accuracy"))
-    inputs, labels = loader.dataset.tensors
+    inputs, labels = on_device(loader.dataset.tensors)
     places = trainer.model(inputs).argsort(descending=True).argsort()[range(8), labels]
     assert trainer.evaluate(loader)["eval/top2_accuracy"] == (places < 2).sum().item() / 8
     with pytest.raises(InputError, match="Did you mean 'eval/top2_accuracy'"):
@@ -176,7 +176,9 @@ def test_measuring_hooks_see_every_rank_and_change_no_number(layout, tmp_path):
 
     for metrics in run_engine(case, layout):
         names = "time/data", "time/forward_backward", "time/optimizer", "train/mfu"
-        assert all(metrics[name] > 0 for name in names) and metrics["memory/peak_mib"] > 10
+        assert all(metrics[name] > 0 for name in names)
+        # The whole process on a CPU. On a GPU, tensors only: the weights alone take this much.
+        assert metrics["memory/peak_mib"] > (10 if DEVICE == "cpu" else 0.05)
     assert "backward  blocks.1" in (tmp_path / "5/memory/rank-1.txt").read_text()
     events = json.loads((tmp_path / "5/profile.json").read_text())["traceEvents"]
     names = {e["pid"]: e["args"]["name"] for e in events if e["name"] == "process_name"}

@@ -182,7 +182,9 @@ def test_evaluation_leaves_the_random_numbers_of_numpy_and_python_alone():
     assert_close(trained(evaluates=True), trained(evaluates=False), 0)
 
 
-def test_the_layout_auto_is_chosen_with_the_first_loader(by_hand):
+def test_the_layout_auto_is_chosen_with_the_first_loader(by_hand, monkeypatch):
+    # A simulated GPU is no faster than the CPU.
+    monkeypatch.setattr("isotrain.planner.calibration._GPU_SCALE", 1)
     assert_close(fitted(Engine("auto"))[0], by_hand)
 
 

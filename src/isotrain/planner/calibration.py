@@ -38,6 +38,8 @@ _ROUNDS = 5
 _DTYPES = {"fp64": torch.float64, "bf16": torch.bfloat16, "fp16": torch.float16}
 # Rows, inputs and outputs of linear layers, from thin to square.
 _SHAPES = ((16, 768, 768), (64, 256, 1024), (1024, 64, 256), (256, 384, 384), (512, 512, 768))
+# How much longer each side of a GPU's operands is.
+_GPU_SCALE = 8
 # What a CPU rank's interpreter and libraries take.
 _PROCESS_BYTES = 400 << 20
 
@@ -124,7 +126,7 @@ def _store(path: Path, hardware: Hardware) -> None:
 def _calibrate(mesh: Mesh) -> Hardware:
     job, device = mesh.job, mesh.device
     on_gpu = device.type == "cuda"
-    scale = 8 if on_gpu else 1
+    scale = _GPU_SCALE if on_gpu else 1
     with torch.random.fork_rng(devices=[device] if on_gpu else []):
         timer = _Timer(device)
         exercise = _exercise(device, scale)

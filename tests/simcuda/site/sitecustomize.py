@@ -1,21 +1,31 @@
 """Python runs this at its start. It installs the simulated GPUs if torch is ever imported."""
 
-import builtins
+import importlib
 import sys
+from importlib.machinery import PathFinder
 from pathlib import Path
 
-_import = builtins.__import__
 _ROOT = str(Path(__file__).parents[3])
 
 
-def _import_with_gpus(name, globals=None, locals=None, fromlist=(), level=0):
-    if level == 0 and name.partition(".")[0] == "torch":
-        builtins.__import__ = _import
-        sys.path.insert(0, _ROOT)
-        simcuda = _import("tests.simcuda").simcuda
-        sys.path.remove(_ROOT)
-        simcuda.install()
-    return _import(name, globals, locals, fromlist, level)
+class _TorchFinder:
+    @staticmethod
+    def find_spec(name, path=None, target=None):
+        # Where the simulator is what imports torch, it needs no help.
+        if name != "torch" or "tests.simcuda.library" in sys.modules:
+            return None
+        spec = PathFinder.find_spec(name)
+        execute = spec.loader.exec_module
+
+        def execute_with_gpus(module):
+            sys.path.insert(0, _ROOT)
+            importlib.import_module("tests.simcuda.library")
+            sys.path.remove(_ROOT)
+            execute(module)
+            sys.modules["tests.simcuda"].install()
+
+        spec.loader.exec_module = execute_with_gpus
+        return spec
 
 
-builtins.__import__ = _import_with_gpus
+sys.meta_path.insert(0, _TorchFinder)
