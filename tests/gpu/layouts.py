@@ -81,13 +81,14 @@ def _job(first, gpus, small, folder, deadline):
             if stalled or time.monotonic() > deadline:
                 break
             time.sleep(0.1)
+        # Before the kills, of which the other ranks would write more.
+        ending = (folder / "log").read_text(errors="replace").splitlines()[-25:]
     finally:
         for rank in ranks:
             rank.kill()
             rank.wait()
     rows = [*map(json.loads, results.read_text().splitlines())]
     if first + len(rows) < len(CASES) and (any(codes) or time.monotonic() < deadline):
-        ending = (folder / "log").read_text(errors="replace").splitlines()[-25:]
         rows.append({"verdict": "FAILED" if any(codes) else "HUNG", "log": "\n".join(ending)})
     return rows
 
@@ -177,7 +178,10 @@ def _rank_main(first, small, folder):
     for number, (layout, precision) in enumerate(CASES[first:]):
         case, started = _Case(layout, precision, small), time.monotonic()
         if weights := case.in_layout(folder / str(number)):
-            seconds, error = time.monotonic() - started, case.error_of(weights)
+            seconds = time.monotonic() - started
+            # The Engine still follows this thread's operations, and the reference must be plain.
+            with torch._C.DisableTorchFunction():
+                error = case.error_of(weights)
             verdict = "equal" if error < TOLERANCES[precision] else "DIFFERS"
             with (folder / "results").open("a") as file:
                 print(
