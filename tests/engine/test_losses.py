@@ -120,6 +120,8 @@ FORMS = {
     "in place": in_place,
     "optional term": optional_term,
 }
+if not hasattr(F, "linear_cross_entropy"):  # torch 2.11 lacks it.
+    del FORMS["fused"]
 
 
 @pytest.mark.parametrize("name", FORMS)

@@ -240,8 +240,7 @@ using Names = const std::set<std::string>;
 // These touch no element, so their CPU kernels take device tensors as they are.
 Names kViews{"as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex",
              "resize_", "set_", "is_set_to"};
-Names kTakeHostTensors{"copy_", "_ctc_loss", "_ctc_loss_backward", "_use_miopen_ctc_loss",
-                       "_pack_padded_sequence"};
+Names kTakeHostTensors{"copy_", "_ctc_loss", "_ctc_loss_backward", "_pack_padded_sequence"};
 // The host needs a value, or a shape that depends on values.
 Names kSynchronizing{"_local_scalar_dense", "nonzero", "masked_select", "equal", "_unique2",
                      "unique_dim", "unique_consecutive", "bincount"};

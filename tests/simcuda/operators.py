@@ -31,5 +31,6 @@ def install():
     for key in ("AutogradCUDA", "CUDA"):
         _LIBRARY.impl("_thnn_fused_lstm_cell", _lstm_cell, key)
         _LIBRARY.impl("_thnn_fused_gru_cell", _gru_cell, key)
-    for overload in ("", ".Tensor"):
-        _LIBRARY.impl(f"_use_cudnn_ctc_loss{overload}", lambda *_: False, "CUDA")
+    for name in ("_use_cudnn_ctc_loss", "_use_miopen_ctc_loss"):
+        for overload in (name, f"{name}.Tensor"):
+            _LIBRARY.impl(overload, lambda *_: False, "CUDA")

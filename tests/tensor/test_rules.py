@@ -21,10 +21,9 @@ from tests.harness import DEVICE, assert_close, run_ranks
 
 X = (3, 4, 6)
 HEADS, KEY_HEADS = (2, 4, 5, 3), (2, 2, 5, 3)
-LABELS = torch.tensor([[0, 5, -100, 2], [1, 1, 3, -100], [4, 0, 5, 2]], device=DEVICE)
+LABELS = torch.tensor([[0, 5, -100, 2], [1, 1, 3, -100], [4, 0, 5, 2]])
 SEEN = torch.rand(2, 1, 5, 5, generator=torch.Generator().manual_seed(0)) < 0.4
 SEEN[0, 0, 2] = False
-SEEN = SEEN.to(DEVICE)
 attend = F.scaled_dot_product_attention
 
 
@@ -197,8 +196,10 @@ def results_and_gradients(function, shapes, split):
 
 
 def compare_all(layout, trials):
+    global LABELS, SEEN
     grid, chance = grid_of(layout), random.Random(layout + next(iter(CASES)))
     tiles.TILE = 2
+    LABELS, SEEN = LABELS.to(DEVICE), SEEN.to(DEVICE)
 
     def split(whole):
         placements.append(any_placement(grid, tuple(whole.shape), chance))
