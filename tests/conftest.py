@@ -38,12 +38,15 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(config, items):
     def is_wanted(item):
         needs_gpus = item.get_closest_marker("sim") is not None
-        if not config.getoption("sim") or needs_gpus:
-            return needs_gpus == config.getoption("sim")
+        if not config.getoption("sim"):
+            return not needs_gpus
         folder = item.path.relative_to(Path(__file__).parent).parts[0]
-        draw = random.Random(config.getoption("seed") + item.nodeid).random()
         suits = folder in SIMULATED and item.get_closest_marker("cpu") is None
-        return suits and draw < config.getoption("sample")
+        draw = random.Random(config.getoption("seed") + item.nodeid).random()
+        # A sample has all of the library's own GPU tests. Those of whole programs take minutes.
+        return (suits and needs_gpus) or (
+            (suits or needs_gpus) and draw < config.getoption("sample")
+        )
 
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
     items[:] = filter(is_wanted, items)

@@ -80,7 +80,10 @@ def test_a_flag_that_stands_alone_exists(page):
     named = {span.split()[0] for span in spans if re.match(r"--?[a-z]", span)}
     # The zoo's sizes, such as `-small`, are no flags.
     named = {flag for flag in named if flag.startswith("--") or len(flag) == 2}
-    assert named - flags(command_of([])[0]) <= {"--gpu"}
+    of_make_gpu = re.findall(
+        r'add_argument\("(--\w+)"', (ROOT / "tests/gpu/__main__.py").read_text()
+    )
+    assert named - flags(command_of([])[0]) <= set(of_make_gpu)
 
 
 def missing(names, *pages):
