@@ -34,6 +34,7 @@ def test_own_file(name):
 VARIANTS = {
     "bom": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.encode("utf-16"),
+    "utf-32": lambda text: text.encode("utf-32"),
     "windows": lambda text: text.replace("\n", "\r\n").encode("cp1252"),
     "trailing space": lambda text: text.replace("\n", " \t\n"),
     "no final newline": str.rstrip,
@@ -78,6 +79,8 @@ def test_yaml_anchors_and_plain_words(read):
 
 
 LAUGHS = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(9))
+MERGES = LAUGHS.replace("[x]", "{x: 1}").replace("[", "{<<: [").replace("]", "]}")
+DICTS = "a = 1\n" + "a = dict(x=a, y=a, z=a)\n" * 14 + "parallel = a"
 
 
 @pytest.mark.parametrize(
@@ -108,6 +111,15 @@ LAUGHS = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" fo
         ("a.yaml", "a: &a [*a]", "limits"),
         pytest.param("a.yaml", LAUGHS, "limits", id="aliases"),
         pytest.param("a.json", "[" * 100_000, "levels deep", id="deep"),
+        pytest.param("a.yaml", MERGES, "limits", id="merges"),
+        pytest.param(
+            "a.yaml", f"a: &a {'x' * 150_000}\nb: [{'*a,' * 19_000}]", "limits", id="text"
+        ),
+        pytest.param("a.yaml", f"a: [{'1,' * 120_000}]", "limits", id="long list"),
+        pytest.param("a.toml", "a." * 60_000 + "a = 1", "limits", id="dotted key"),
+        pytest.param("a.toml", "x = {" + '"a" . ' * 40 + "a = 1}", "limits", id="quoted dots"),
+        pytest.param("a.json", '{"a": ' + '"\\' * 120_000, "not valid", id="open quotes"),
+        pytest.param("a.py", DICTS, "limits", id="names"),
         pytest.param("a.yaml", "#" * 300_000, "too large", id="large"),
         ("a.yaml", "PK\3\4\0\0", "not a text file"),
     ],

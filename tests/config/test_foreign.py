@@ -52,6 +52,7 @@ def test_no_is_a_word(read, no):
             "dp=8,zero=3,replicas=2,tp=2,cp=2",
         ),
         ("FSDP", "parallelism_config: {dp_replicate_size: 2, dp_shard_size: 1}", "dp=2,zero=0"),
+        ("TP", "tp_config: {tp_size: 2}", "tp=2"),
         ("DEEPSPEED", "deepspeed_config: {}", "zero=2"),
         (
             "DEEPSPEED",
@@ -77,16 +78,17 @@ def test_section_of_another_distributed_type_is_listed(read):
     assert (config, config.without_effect) == (Config(cpu=True), ("fsdp_config",))
 
 
-def test_every_key_that_accelerate_writes_is_known(read, project):
+def test_no_key_that_accelerate_writes_is_refused(read, project):
     from accelerate.commands.config.config_args import ClusterConfig
     from accelerate.commands.launch import launch_command_parser
     from accelerate.utils import write_basic_config
 
     assert {field.name for field in dataclasses.fields(ClusterConfig)} <= {*accelerate.KEYS.valid}
     options = vars(launch_command_parser().parse_args(["train.py"]))
-    for section, keys in accelerate.KEYS.sections.items():
-        prefix = section.removesuffix("config")
-        assert {name for name in options if name.startswith(prefix)} <= {*keys.valid}
+    for section in accelerate.KEYS.sections:
+        keys = [name for name in options if name.startswith(section.removesuffix("config"))]
+        config = read(json.dumps({"distributed_type": "MULTI_CPU", section: dict.fromkeys(keys)}))
+        assert config == Config(cpu=True)
     write_basic_config("bf16", str(project / "basic.json"))
     assert read((project / "basic.json").read_text()).precision == Precision("bf16")
 
@@ -126,6 +128,10 @@ def test_deepspeed_comments_tabs_and_trailing_commas(read):
     ("settings", "precision"),
     [
         ({"bfloat16": {"enabled": "true"}}, "bf16,weights=half"),
+        (
+            {"bf16": {"enabled": True}, "torch_autocast": {"enabled": True, "dtype": "bfloat16"}},
+            "bf16,weights=half",
+        ),
         ({"fp16": {"enabled": False}}, "fp32"),
         ({"fp16": {"enabled": "auto"}, "bf16": {"enabled": "auto"}}, None),
         ({"torch_autocast": {"enabled": True, "dtype": "torch.bfloat16"}}, "bf16"),
@@ -213,7 +219,29 @@ def test_colossalai_sample(read):
         (
             "zero = dict(level=3, offload_optimizer_config=dict(device='nvme'))",
             "zero=3,offload=disk",
-            "fp16,weights=half,growth_interval=1000",
+            "fp16,weights=half,initial_scale=1,max_scale=1",
+        ),
+        (
+            "zero = dict(level=2, dynamic_loss_scale=True)",
+            "zero=2",
+            "fp16,weights=half,initial_scale=4294967296,growth_interval=1000",
+        ),
+        (
+            "from colossalai.zero.shard_utils import TensorShardStrategy\n"
+            "zero = dict(\n"
+            "  model_config=dict(shard_strategy=TensorShardStrategy(), "
+            "tensor_placement_policy='cpu'),\n"
+            "  optimizer_config=dict(initial_scale=2**5, gpu_margin_mem_ratio=0.8))",
+            "zero=3,offload=cpu",
+            "fp16,weights=half,initial_scale=32,growth_interval=1000,hysteresis=2",
+        ),
+        ("parallel = dict(data=1, tensor=dict(size=2, mode='1d'))", "tp=2", None),
+        (
+            "model = dict(type=make(), sizes=[8, 2])\n"
+            "parallel = dict(pipeline=model['sizes'][-1])\n"
+            "NUM_MICRO_BATCHES = 2 * parallel['pipeline']",
+            "pp=2,micro=4",
+            None,
         ),
     ],
 )
@@ -221,6 +249,36 @@ def test_colossalai_settings(read, text, layout, precision):
     config = read(text, "config.py")
     assert config.layout == (layout and Layout.parse(layout))
     assert config.precision == (precision and Precision.parse(precision))
+
+
+@quick
+@pytest.mark.parametrize(
+    ("name", "text", "listed"),
+    [
+        (
+            "a.json",
+            '{"_comment": "", "_fp16": {}, "method": 1, "gradient_checkpointing": 1, "bf16": {}}',
+            "_comment _fp16 method gradient_checkpointing",
+        ),
+        (
+            "a.yaml",
+            "deepspeed_config: {offload_param_device: cpu, reduce_dtype: bf16}",
+            "deepspeed_config.offload_param_device deepspeed_config.reduce_dtype",
+        ),
+        (
+            "a.yaml",
+            "fsdp_config: {fsdp_limit_all_gathers: true}\nfp8_config: {margn: 1}",
+            "fsdp_config.fsdp_limit_all_gathers fp8_config",
+        ),
+        (
+            "a.py",
+            "parallel = dict(data=4, note=f())\nzero = dict(level=2, dynamic_loss_args=dict())",
+            "parallel.data parallel.note zero.dynamic_loss_args",
+        ),
+    ],
+)
+def test_keys_that_their_own_tool_ignores_are_listed(read, name, text, listed):
+    assert read(text, name).without_effect == tuple(listed.split())
 
 
 @quick
@@ -239,7 +297,17 @@ def test_python_config_is_never_run(read, project):
         ("a.yaml", "compute_environment: AMAZON_SAGEMAKER\nregion: x", "SageMaker"),
         ("a.yaml", "distributed_type: MULTIGPU", "Did you mean 'multi_gpu'"),
         ("a.yaml", "fsdp_config:\n  fsdp_ofload_params: 1", "line 2.*'fsdp_offload_params'"),
-        ("a.yaml", "use_cpu: no\nfp8_config:\n  margn: 1", "line 3.*'margin'"),
+        ("a.yaml", "use_cpu: no\nnum_gpus: 2", "line 2.*unknown key"),
+        ("a.yaml", "deepspeed_config:\n  zero_stages: 1", "line 2.*'zero_stage'"),
+        ("a.yaml", "megatron_lm_config: {megatron_tp_degree: 2}", "'megatron_lm_tp_degree'"),
+        ("a.yaml", "gradient_clipping: 1\noptimizer: {}\nworkers: 2", "line 3.*unknown key"),
+        ("a.json", '{"bf16": {}, "gradient_clipping": 1, "layout": "tp=2"}', "layout: unknown"),
+        ("a.json", '{"bf16": {}, "Zero_Optimisation": {}}', "'zero_optimization'"),
+        ("a.json", '{"zero_optimization": {}, "bp16": {}}', "Did you mean '(bf|fp)16'"),
+        ("a.json", '{"bf16": {"enabled": 1}, "torch_autocast": {"enabled": 1}}', "differs"),
+        ("a.py", "a = dict(b=2)\nparallel = dict(pipeline=a['c'])", "line 2.*does not exist"),
+        ("a.py", "zero = dict(optimizer_config=dict(initial_scale=f()))", "never runs"),
+        ("a.py", "zero = dict(cpu_offload=True)", "level is missing"),
         ("a.yaml", "deepspeed_config: {deepspeed_config_file: x.json}", "no file.*x.json"),
         (
             "a.json",

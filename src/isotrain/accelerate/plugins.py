@@ -110,6 +110,7 @@ def read_fsdp(plugin: FullyShardedDataParallelPlugin, hosts: int) -> Config:
     if offload := values.get("offload_params"):  # A flag, or torch's CPUOffload.
         values["offload_params"] = getattr(offload, "offload_params", True)
     section, listed = _section(plugin, "fsdp_config", values)
+    section.check_keys(accelerate.KEYS.sections["fsdp_config"].valid)  # Unlike a file's keys.
     return Config(layout=accelerate.fsdp_layout(section, hosts), without_effect=(*listed, *tuning))
 
 

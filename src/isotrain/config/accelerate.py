@@ -7,18 +7,19 @@ from pathlib import Path
 from typing import Any
 
 from isotrain.config import deepspeed, syntax
-from isotrain.config.document import Keys, Node
+from isotrain.config.document import Keys, Node, OpenKeys
 from isotrain.config.native import read_gpu_ids
 from isotrain.config.precision import Precision
 from isotrain.config.settings import Config, Launch, Loop
 from isotrain.layout import Layout
 
-_TYPES = ("NO", "MULTI_CPU", "MULTI_GPU", "FSDP", "DEEPSPEED", "MEGATRON_LM")
+_TYPES = ("NO", "MULTI_CPU", "MULTI_GPU", "FSDP", "DEEPSPEED", "MEGATRON_LM", "TP")
 _OTHER_DEVICES = ("NPU", "MLU", "SDAA", "MUSA", "XPU", "HPU", "NEURON")
 _SECTION_OF = {
     "FSDP": "fsdp_config",
     "DEEPSPEED": "deepspeed_config",
     "MEGATRON_LM": "megatron_lm_config",
+    "TP": "tp_config",
 }
 # In the order of FSDP's numbers, 1 to 5.
 ZERO_OF = {
@@ -30,10 +31,12 @@ ZERO_OF = {
 }
 
 
-def _prefixed(prefix: str, read: str, inert: str) -> Keys:
+def _prefixed(prefix: str, read: str, inert: str = "") -> Keys:
     """Accelerate takes the keys of most sections with and without the section's prefix."""
     both = (" ".join(f"{prefix}{key} {key}" for key in keys.split()) for keys in (read, inert))
-    return Keys(*both)
+    section = OpenKeys(*both)
+    section.prefix = prefix
+    return section
 
 
 KEYS = Keys(
@@ -49,42 +52,22 @@ KEYS = Keys(
         backward_prefetch_policy forward_prefetch state_dict_type use_orig_params ignored_modules
         cpu_ram_efficient_loading sync_module_states activation_checkpointing_offload""",
     ),
-    deepspeed_config=Keys(
+    deepspeed_config=OpenKeys(
         """deepspeed_config_file zero_stage gradient_accumulation_steps gradient_clipping
         offload_optimizer_device""",
-        """offload_param_device offload_optimizer_nvme_path offload_param_nvme_path zero3_init_flag
-        zero3_save_16bit_model deepspeed_hostfile deepspeed_exclusion_filter
-        deepspeed_inclusion_filter deepspeed_multinode_launcher deepspeed_moe_layer_cls_names""",
     ),
     megatron_lm_config=_prefixed(
         "megatron_lm_",
         """tp_degree pp_degree num_micro_batches sequence_parallelism recompute_activations
         recompute_granularity use_distributed_optimizer gradient_clipping optimizer_cpu_offload
         expert_model_parallel_size context_parallel_size""",
-        """use_custom_fsdp no_load_optim no_save_optim eod_mask_loss overlap_cpu_optimizer_d2h_h2d
-        use_precision_aware_optimizer decoder_last_pipeline_num_layers recompute_method
-        recompute_num_layers attention_backend attention_dropout hidden_dropout
-        attention_softmax_in_fp32 expert_tensor_parallel_size calculate_per_token_loss
-        use_rotary_position_embeddings""",
+        "expert_tensor_parallel_size",
     ),
     parallelism_config=_prefixed(
-        "parallelism_config_",
-        "dp_replicate_size dp_shard_size tp_size cp_size sp_size",
-        """cp_backend cp_comm_strategy sp_backend sp_seq_length sp_seq_length_is_variable
-        sp_attn_implementation""",
+        "parallelism_config_", "dp_replicate_size dp_shard_size tp_size cp_size sp_size"
     ),
-    dynamo_config=_prefixed(
-        "dynamo_", "backend", "mode use_dynamic use_fullgraph use_regional_compilation"
-    ),
-    fp8_config=_prefixed(
-        "fp8_",
-        "",
-        """backend format amax_history_len amax_history_length amax_compute_algo interval margin
-        amax_compute_algorithm override_linear_precision use_autocast_during_eval opt_level
-        optimization_level enable_fsdp_float8_all_gather pad_inner_dim""",
-    ),
-    ipex_config=Keys("ipex use_xpu"),
-    mpirun_config=Keys("mpirun_hostfile mpirun_ccl"),
+    dynamo_config=_prefixed("dynamo_", "backend"),
+    tp_config=OpenKeys("tp_size"),
 )
 
 
@@ -109,6 +92,9 @@ def read(root: Node) -> Config:
         config = read_deepspeed(root["deepspeed_config"], dtype, None, deepspeed.USUAL_CLIPPING)
     elif kind == "MEGATRON_LM":
         config = _megatron(root["megatron_lm_config"], dtype)
+    elif kind == "TP":  # Accelerate 1.5 wrote this.
+        layout = Layout(tp=root["tp_config"]["tp_size"].integer() or 1)
+        config = dataclasses.replace(config, layout=layout)
 
     backend = _get(root["dynamo_config"], "dynamo_", "backend")
     backend = backend if backend.given else root["dynamo_backend"]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from isotrain.config.document import Keys, Node
+from isotrain.config.document import Keys, Node, OpenKeys
 from isotrain.config.precision import Precision, fp16_with_scale
 from isotrain.config.settings import Config, Loop
 from isotrain.config.syntax import from_values
@@ -44,34 +44,8 @@ _ZERO = Keys(
     ),
     offload_param=Keys(f"device {_BUFFERS} buffer_size max_in_cpu"),
 )
-AIO = Keys(
-    "block_size queue_depth thread_count intra_op_parallelism single_submit overlap_events use_gds"
-)
-_INERT_SECTIONS = {
-    "activation_checkpointing": Keys(
-        "partition_activations cpu_checkpointing contiguous_memory_optimization "
-        "number_checkpoints synchronize_checkpoint_boundary profile"
-    ),
-    "aio": AIO,
-    "checkpoint": Keys(
-        "tag_validation load_universal use_node_local_storage parallel_write writer "
-        "checkpoint_serialization"
-    ),
-    "comms_logger": Keys("enabled verbose prof_all debug prof_ops"),
-    "csv_monitor": Keys("enabled output_path job_name"),
-    "data_types": Keys("grad_accum_dtype param_dtype buffer_dtype keep_in_fp32_modules"),
-    "flops_profiler": Keys(
-        "enabled profile_step module_depth top_modules detailed output_file recompute_fwd_factor"
-    ),
-    "hybrid_engine": Keys(
-        "enabled max_out_tokens inference_tp_size release_inference_cache pin_parameters "
-        "tp_gather_partition_size enable_graph_capture enable_cuda_graph"
-    ),
-    "progressive_layer_drop": Keys("enabled theta gamma"),
-    "tensorboard": Keys("enabled output_path job_name"),
-    "wandb": Keys("enabled group team project"),
-}
-KEYS = Keys(
+# The keys without effect are named here to tell whose file it is.
+KEYS = OpenKeys(
     "gradient_accumulation_steps gradient_clipping sequence_parallel_size gradient_allreduce_op",
     """train_batch_size train_micro_batch_size_per_gpu steps_per_print wall_clock_breakdown
     memory_breakdown dump_state prescale_gradients gradient_predivide_factor sparse_gradients
@@ -81,25 +55,25 @@ KEYS = Keys(
     data_parallel_size autotuning comet compile compression_training curriculum_learning
     data_efficiency eigenvalue elasticity nebula pipeline quantize_training sparse_attention
     timers weight_quantization quantization datastates deterministic_mode disable_python_gc
-    log_level managed_gradient_accumulation expert_parallel """
-    + " ".join(_INERT_SECTIONS),
+    log_level managed_gradient_accumulation expert_parallel activation_checkpointing aio checkpoint
+    comms_logger csv_monitor data_types flops_profiler hybrid_engine progressive_layer_drop
+    tensorboard wandb""",
     zero_optimization=_ZERO,
     fp16=Keys(
         f"enabled {_SCALE}", "auto_cast consecutive_hysteresis fp16_master_weights_and_grads"
     ),
     bf16=_BF16,
     bfloat16=_BF16,
-    amp=Keys("enabled opt_level", "loss_scale min_loss_scale keep_batchnorm_fp32 master_weights"),
-    torch_autocast=Keys("enabled dtype", "lower_precision_safe_modules"),
+    amp=OpenKeys("enabled opt_level"),
+    torch_autocast=OpenKeys("enabled dtype"),
     tensor_parallel=Keys(
         "autotp_size",
         """tp tensor_parallel tp_size tp_overlap_comm tp_grain_size dtype partition_config
         preset_model vocab_parallel_lm_head vocab_parallel_ce_backend vocab_parallel_embedding
         injection_policy_tuple keep_module_on_host replace_with_kernel_inject kernel_inject""",
     ),
-    optimizer=Keys(
+    optimizer=OpenKeys(
         "type",
-        "legacy_fusion",
         params=Keys(
             """lr betas eps weight_decay adam_w_mode torch_adam bias_correction amsgrad momentum
             dampening nesterov max_coeff min_coeff max_grad_norm freeze_step cuda_aware
@@ -108,7 +82,7 @@ KEYS = Keys(
             muon_lr adam_lr ns_method foreach"""
         ),
     ),
-    scheduler=Keys(
+    scheduler=OpenKeys(
         "type",
         params=Keys(
             """warmup_min_lr warmup_max_lr warmup_num_steps warmup_type total_num_steps
@@ -119,7 +93,6 @@ KEYS = Keys(
             cycle_min_mom cycle_max_mom decay_mom_rate"""
         ),
     ),
-    **_INERT_SECTIONS,
 )
 
 
@@ -201,18 +174,14 @@ def _precision(root: Node, fixed: Node, dtype: str | None) -> Precision | None:
     """DeepSpeed's own two modes keep half weights; `amp` and `torch_autocast` do not."""
     sections = ("fp16", "bf16", "bfloat16", "amp", "torch_autocast")
     enabled = [key for key in sections if fixed[key]["enabled"].flag()]
-    if len(enabled) > 1:
-        raise fixed[enabled[1]].error(f"{enabled[0]} is enabled too. Enable one.")
+    formats = [_format(key, fixed[key]) for key in enabled]
+    for key, (name, _) in zip(enabled[1:], formats[1:], strict=True):
+        # Autocast may run over half weights.
+        if key != "torch_autocast" or name != formats[0][0]:
+            raise fixed[key].error(f"{enabled[0]} is enabled too, and differs. Enable one.")
     weights = "half"
     if enabled:
-        section, name = fixed[enabled[0]], enabled[0]
-        if name == "amp":
-            name, weights = apex_level(section["opt_level"])
-        elif name == "torch_autocast":
-            name, weights = (section["dtype"].text() or "fp16").removeprefix("torch."), "float32"
-            name = {"half": "fp16", "float": "fp32"}.get(name, name)
-        with section.blamed():
-            name = Precision.parse(name).dtype
+        section, (name, weights) = fixed[enabled[0]], formats[0]
         dtype = _agreed(section, name, None if dtype == "fp32" else dtype)
     elif dtype in ("fp16", "bf16") and fixed[dtype]["enabled"].given:
         _agreed(fixed[dtype]["enabled"], "false", dtype)
@@ -234,6 +203,17 @@ def _precision(root: Node, fixed: Node, dtype: str | None) -> Precision | None:
     static = scale["loss_scale"].number()
     with scale.blamed():
         return fp16_with_scale(weights, values, static)
+
+
+def _format(key: str, section: Node) -> tuple[str, str]:
+    """The dtype and the weights that an enabled section stands for."""
+    if key == "amp":
+        return apex_level(section["opt_level"])
+    if key != "torch_autocast":
+        return Precision.parse(key).dtype, "half"
+    name = (section["dtype"].text() or "fp16").removeprefix("torch.")
+    with section.blamed():
+        return Precision.parse({"half": "fp16", "float": "fp32"}.get(name, name)).dtype, "float32"
 
 
 def apex_level(node: Node) -> tuple[str, str]:

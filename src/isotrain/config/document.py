@@ -6,6 +6,7 @@ import contextlib
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -135,22 +136,47 @@ class Keys:
 
     Those in `read` are translated, and those in `inert` have no effect here. Each of `sections`
     has keys of its own; one that is also in `inert` is checked and then listed as a whole.
+    Any other key is refused, as the framework itself does.
     """
 
     def __init__(self, read: str = "", inert: str = "", /, **sections: Keys) -> None:
         self.inert = inert.split()
         self.sections = sections
         self.valid = list(dict.fromkeys([*read.split(), *self.inert, *sections]))
+        self.read = [key for key in self.valid if key not in self.inert]
 
     def survey(self, node: Node) -> list[str]:
-        """Refuse unknown keys at any depth, and list the keys without effect."""
-        node.check_keys(self.valid)
+        """Check the keys at any depth, and list those without effect."""
+        self._check(node)
         listed = []
         for key, entry in node.entries().items():
             is_section = key in self.sections and isinstance(entry.value, dict)
             inner = self.sections[key].survey(entry) if is_section else []
-            listed += node.present(key) if key in self.inert else inner
+            listed += inner if key in self.read else node.present(key)
         return listed
+
+    def _check(self, node: Node) -> None:
+        node.check_keys(self.valid)
+
+
+class OpenKeys(Keys):
+    """A section in which the framework ignores unknown keys. Only a likely typo is refused.
+
+    So `inert` needs only the real keys that look like typos.
+    """
+
+    prefix = ""  # What the keys may start with, which makes them all look alike.
+
+    def _check(self, node: Node) -> None:
+        absent = [key for key in self.read if key not in node.entries()]
+        for key, entry in node.entries().items():
+            # `_fp16` is how a section is commented out in JSON.
+            if key in self.valid or not key[:1].isalpha():
+                continue
+            word = key.lower().removeprefix(self.prefix)
+            if near := get_close_matches(word, absent, 1, 0.8 if len(word) > 5 else 0.75):
+                prefix = self.prefix if key.startswith(self.prefix) else ""
+                raise entry.error(f"unknown key. Did you mean {prefix + near[0]!r}?")
 
 
 def _float(text: str) -> float:

@@ -15,6 +15,7 @@ from isotrain.config.settings import Config
 from isotrain.errors import InputError
 
 SUFFIXES = (".yaml", ".yml", ".json", ".toml")
+_ONLY_OURS = [key for key in native.KEYS if key not in deepspeed.KEYS.valid]
 
 
 def load(path: str | Path | Config | None = None) -> Config:
@@ -89,7 +90,12 @@ def _reader_for(root: Node) -> Callable[[Node], Config]:
         near = sum(bool(get_close_matches(key, formats[reader], 1, 0.8)) for key in unknown)
         return -len(unknown), near
 
-    return max(formats, key=fit)
+    reader = max(formats, key=fit)
+    # DeepSpeed ignores unknown keys. But it reads only JSON, and these would be meant for isotrain.
+    own = [key for key in keys if get_close_matches(key, _ONLY_OURS, 1, 0.8)]
+    if reader is deepspeed.read and (own or root.file.suffix.lower() in (".yaml", ".yml", ".toml")):
+        root.check_keys(formats[reader])
+    return reader
 
 
 def _with_launcher_flags(config: Config) -> Config:

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import ast
+import math
 import operator
 import warnings
+from bisect import bisect_left
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from isotrain.config.document import Node
-from isotrain.config.syntax import MAX_DEPTH, MAX_VALUES, read_text
+from isotrain.config.syntax import MAX_DEPTH, MAX_VALUES, PAST_LIMITS, joined, read_text
 from isotrain.errors import InputError
 
 _ARITHMETIC: dict[type, Callable[[Any, Any], Any]] = {
@@ -22,6 +25,18 @@ _ARITHMETIC: dict[type, Callable[[Any, Any], Any]] = {
     ast.Mod: operator.mod,
     ast.Pow: operator.pow,
 }
+
+
+@dataclass(frozen=True)
+class _Unknown(Node):
+    """An entry that could not be worked out, which matters only to a reader that wants it."""
+
+    cause: InputError = field(kw_only=True)
+
+    def text(self) -> NoReturn:
+        raise self.cause
+
+    entries = plain = text
 
 
 class Assignments:
@@ -51,7 +66,7 @@ class Assignments:
         place = Node(None, self._path, self.lines.get(name, 1), name)
         if name not in self.lines and name not in self._imported:
             return place
-        return self._value(self._lookup(name, place, None), place, 0)
+        return self._value(self._lookup(name, place, math.inf), place, 0)
 
     def _parse(self) -> ast.Module:
         text = read_text(self._path)
@@ -89,22 +104,22 @@ class Assignments:
                 if isinstance(changed, ast.Name) and (stores or changed.id in self._values):
                     self._changed.setdefault(changed.id, changed.lineno)
 
-    def _lookup(self, name: str, place: Node, before: int | None) -> ast.expr:
+    def _lookup(self, name: str, place: Node, before: float) -> ast.expr:
         self.used.add(name)
         imported = None if name in self._values else self._imported.get(name)
         if line := self._changed.get(name, imported):
             raise Node(None, self._path, line, name).error(
                 "this is set by code, and isotrain never runs a config. Assign the final value."
             )
-        earlier = [v for line, v in self._values.get(name, []) if before is None or line < before]
-        if not earlier:
+        values = self._values.get(name, [])
+        if not (earlier := bisect_left(values, before, key=lambda assigned: assigned[0])):
             raise place.error(f"{name} has no value above this line. Write the value here.")
-        return earlier[-1]
+        return values[earlier - 1][1]
 
     def _value(self, source: ast.expr, place: Node, depth: int) -> Node:
         self._steps += 1
         if self._steps > MAX_VALUES or depth > MAX_DEPTH:
-            raise place.error(f"past a config's limits of {MAX_VALUES} values, {MAX_DEPTH} levels.")
+            raise place.error(PAST_LIMITS)
         value: str | list[Node] | dict[str, Node] | None
         match source:
             case ast.Constant(value=constant):
@@ -121,6 +136,16 @@ class Assignments:
                 names = [self._value(k, place, depth + 1).text() if k else None for k in keys]
                 lines = [key.lineno if key else place.line for key in keys]
                 value = self._entries(zip(names, values, lines, strict=True), place, depth)
+            case ast.Subscript(value=owner, slice=index):
+                whole, key = (self._value(part, place, depth + 1) for part in (owner, index))
+                try:
+                    if isinstance(whole.value, list):
+                        item: Node = whole.value[key.plain()]
+                    else:
+                        item = whole.entries()[str(key.text())]
+                except (LookupError, TypeError):
+                    raise place.error(f"{ast.unparse(source)} does not exist.") from None
+                return replace(item, line=place.line, name=place.name)
             case ast.UnaryOp(op=ast.USub(), operand=right):
                 value = self._arithmetic(ast.Constant(0), ast.Sub, right, place, depth)
             case ast.BinOp(left=left, op=op, right=right) if type(op) in _ARITHMETIC:
@@ -140,10 +165,15 @@ class Assignments:
             if key is None:  # **other
                 entries |= self._value(source, place, depth + 1).entries()
                 continue
-            inner = Node(None, self._path, line, f"{place.name}.{key}")
+            inner = Node(None, self._path, line, joined(place.name, key))
             if key in entries:
                 raise inner.error(f"already given on line {entries[key].line}. Keep one.")
-            entries[key] = self._value(source, inner, depth + 1)
+            try:
+                entries[key] = self._value(source, inner, depth + 1)
+            except InputError as error:
+                if self._steps > MAX_VALUES:
+                    raise
+                entries[key] = _Unknown("code", self._path, line, inner.name, cause=error)
         return entries
 
     def _arithmetic(

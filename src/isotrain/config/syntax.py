@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import codecs
 import re
 import tomllib
+from bisect import bisect_left
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +15,20 @@ from ruamel.yaml.error import YAMLError
 
 from isotrain.config.document import Node
 from isotrain.errors import InputError
+from isotrain.text import encoding_of
 
 _MAX_BYTES = 256 * 1024
 MAX_VALUES = 20_000
 MAX_DEPTH = 32
+PAST_LIMITS = f"past a config's limits: {MAX_VALUES} values, {MAX_DEPTH} levels deep."
 
 _TAG = "tag:yaml.org,2002:"
 _PLAIN_TAGS = ("null", "bool", "int", "float", "str", "seq", "map", "timestamp", "value")
 _JSON_STRING_OR_COMMENT = re.compile(
-    r"""("(?:[^"\\\n]|\\.)*"|'[^'\n]*')|//[^\n]*|#[^\n]*|/\*.*?(?:\*/|\Z)|\t""", re.DOTALL
+    r"""("(?:[^"\\\n]|\\.)*"?|'[^'\n]*')|//[^\n]*|#[^\n]*|/\*.*?(?:\*/|\Z)|\t""", re.DOTALL
 )
+_VALUE_START = re.compile(r"[,\[{](?![ \t]*$)|^[ \t]*+[^\s#]", re.MULTILINE)
+_TOML_WORD = r"""[ \t]*+([\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
 
 
 def parse(path: Path) -> Node:
@@ -49,11 +54,7 @@ def read_text(path: Path) -> str:
         raise InputError(
             f"{path} is too large for a config: the limit is {_MAX_BYTES // 1024} KiB."
         )
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
+    text = data.decode(encoding_of(data), "replace")
     if "\0" in text:
         raise InputError(f"{path} is not a text file. A config is YAML, JSON, TOML or Python.")
     # A no-break space is what text pasted from a web page is indented with.
@@ -61,9 +62,9 @@ def read_text(path: Path) -> str:
 
 
 def parse_yaml(text: str, path: Path, language: str = "YAML") -> Node:
-    _refuse_deep_brackets(text, path)
+    _refuse_past_limits(text, path)
     # Outside quotes YAML allows a tab where a space separates, but the parser does not.
-    text = re.sub(r"(?<=:)\t+|\t+(?=#|$)", " ", text, flags=re.MULTILINE)
+    text = re.sub(r"(?<=:)\t+|(?<!\t)\t++(?=#|$)", " ", text, flags=re.MULTILINE)
     try:
         documents = [
             document
@@ -77,7 +78,7 @@ def parse_yaml(text: str, path: Path, language: str = "YAML") -> Node:
         place = Node(None, path, mark.line + 1 if mark else 1)
         raise place.error(f"not valid {language}: {problem}.{hint}") from None
     except RecursionError:
-        raise Node(None, path).error(f"nested more than {MAX_DEPTH} levels deep.") from None
+        raise Node(None, path).error(PAST_LIMITS) from None
     if len(documents) > 1:
         place = Node(None, path, documents[1].start_mark.line + 1)
         raise place.error("a second document starts here. A config is one document.")
@@ -96,28 +97,33 @@ def parse_json(text: str, path: Path) -> Node:
 
 
 def _parse_toml(text: str, path: Path) -> Node:
-    _refuse_deep_brackets(text, path)
+    _refuse_past_limits(text, path)
+    if text.count(".") > MAX_VALUES or re.search(rf"(?:\.{_TOML_WORD}){{{MAX_DEPTH}}}", text):
+        raise Node(None, path, 0).error(PAST_LIMITS)
     try:
         data = tomllib.loads(text)
     except ValueError as error:
         problem = str(error).replace("Cannot overwrite a value", "a key is given twice")
         raise InputError(f"{path} is not valid TOML: {problem}.") from None
-    return from_values(data, path, text.split("\n"))
+    lines: dict[str, list[int]] = {}
+    for number, line in enumerate(text.split("\n"), 1):
+        for key in re.findall(rf"(?:^|[\[{{,.]){_TOML_WORD}(?=[=.\]])", line.partition("#")[0]):
+            lines.setdefault(key.strip("\"'"), []).append(number)
+    return from_values(data, path, lines)
 
 
 def from_values(
-    value: Any, path: Path, lines: list[str] | None = None, line: int = 1, name: str = ""
+    value: Any, path: Path, lines: dict[str, list[int]] | None = None, line: int = 1, name: str = ""
 ) -> Node:
-    """Python values as nodes. With the TOML `lines` that they came from, keys find their line."""
+    """Python values as nodes. A key stands on the first of its `lines` from its parent's on."""
     if name.count(".") > MAX_DEPTH:
-        raise Node(None, path, line).error(f"nested more than {MAX_DEPTH} levels deep.")
+        raise Node(None, path, line).error(PAST_LIMITS)
     if isinstance(value, dict):
-        entries = {
-            str(key): from_values(
-                item, path, lines, _toml_line(str(key), lines or [], line), _join(name, key)
-            )
-            for key, item in value.items()
-        }
+        entries = {}
+        for key, item in value.items():
+            numbers = (lines or {}).get(key, [])
+            own = numbers[at] if (at := bisect_left(numbers, line)) < len(numbers) else line
+            entries[str(key)] = from_values(item, path, lines, own, joined(name, key))
         return Node(entries, path, line, name)
     if isinstance(value, list | tuple):
         items = [from_values(item, path, lines, line, name) for item in value]
@@ -125,24 +131,17 @@ def from_values(
     return Node(None if value is None else str(value), path, line, name)
 
 
-def _toml_line(key: str, lines: list[str], start: int) -> int:
-    pattern = re.compile(rf"""(?:^|[\[{{,.])\s*["']?{re.escape(key)}["']?\s*[=.\]]""")
-    numbers = range(max(start, 1), len(lines) + 1)
-    return next((n for n in numbers if pattern.search(lines[n - 1].partition("#")[0])), start)
+def joined(name: str, key: Any) -> str:
+    """A key's full name, for messages."""
+    return f"{name}.{key!s:.100}".removeprefix(".")
 
 
-def _join(name: str, key: Any) -> str:
-    return f"{name}.{key}" if name else str(key)
-
-
-def _refuse_deep_brackets(text: str, path: Path) -> None:
-    # The YAML scanner takes time quadratic in the depth.
-    depth = 0
-    for bracket in re.finditer(r"[\[\]{}]", text):
-        depth = depth + 1 if bracket[0] in "[{" else max(depth - 1, 0)
-        if depth > MAX_DEPTH:
-            place = Node(None, path, text.count("\n", 0, bracket.start()) + 1)
-            raise place.error(f"nested more than {MAX_DEPTH} levels deep.")
+def _refuse_past_limits(text: str, path: Path) -> None:
+    """The parsers take seconds over a long list, and time quadratic in the depth."""
+    steps = (1 if bracket in "[{" else -1 for bracket in re.findall(r"[\[\]{}]", text))
+    depths = accumulate(steps, lambda depth, step: max(depth + step, 0), initial=0)
+    if max(depths) > MAX_DEPTH or len(_VALUE_START.findall(text)) > MAX_VALUES:
+        raise Node(None, path, 0).error(PAST_LIMITS)
 
 
 class _YamlTree:
@@ -154,10 +153,9 @@ class _YamlTree:
 
     def node(self, source: Any, line: int, name: str, depth: int) -> Node:
         place = Node(None, self._path, line, name)
-        self._count += 1
+        self._count += 1 + len(source.value) // 256  # Long text counts as several values.
         if self._count > MAX_VALUES or depth > MAX_DEPTH:
-            limits = f"{MAX_VALUES} values and {MAX_DEPTH} levels"
-            raise Node(None, self._path, line).error(f"past a config's limits of {limits}.")
+            raise Node(None, self._path, line).error(PAST_LIMITS)
         if str(source.tag).removeprefix(_TAG) not in _PLAIN_TAGS:
             raise place.error(f"the tag {source.tag} is not supported. Write a plain value.")
         if isinstance(source, yaml_nodes.MappingNode):
@@ -183,7 +181,7 @@ class _YamlTree:
             elif not isinstance(key, yaml_nodes.ScalarNode):
                 raise Node(None, self._path, line, name).error("a key must be a plain word.")
             else:
-                node = self.node(value, line, _join(name, key.value), depth + 1)
+                node = self.node(value, line, joined(name, key.value), depth + 1)
                 if first := entries.get(key.value):
                     raise node.error(f"already given on line {first.line}. Keep one.")
                 entries[key.value] = node

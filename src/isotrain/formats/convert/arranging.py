@@ -18,6 +18,7 @@ from isotrain.formats.side_files import find_side_files, json_bytes, side_json
 from isotrain.formats.staging import local_path
 from isotrain.formats.training import TrainingState, aliases, stored_names
 from isotrain.formats.tree import Tree
+from isotrain.text import encoding_of
 
 
 def choose(reader: Reader, options: Options, notes: list[str]) -> Tree:
@@ -151,7 +152,7 @@ def _for_optax(state: TrainingState, source: Path, like: Path | None, notes: lis
 def _read_names(file: Path) -> list[str]:
     try:
         data = file.read_bytes()
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = data.decode(encoding_of(data))
     except (OSError, UnicodeError) as error:
         raise InputError(f"--param-order {file} cannot be read: {error}.") from None
     return [name for line in text.splitlines() if (name := line.strip())]

@@ -1,0 +1,11 @@
+"""How a text file was encoded."""
+
+
+def encoding_of(sample: bytes, windows: bool = True) -> str:
+    """What a byte order mark names, else UTF-8, else for files from `windows` its code page."""
+    import chardet  # It takes a tenth of a second, and most commands read no text.
+
+    last = "cp1252" if windows else "utf-8"
+    known = ["utf-8", "utf-8-sig", "utf-16", "utf-32", last]
+    found = chardet.detect(sample, include_encodings=known, no_match_encoding=last)
+    return (found["encoding"] or "utf-8").lower()
