@@ -1,7 +1,10 @@
+import bz2
 import csv
 import gzip
 import io
+import itertools
 import json
+import lzma
 import pickle
 import tracemalloc
 from pathlib import Path
@@ -17,6 +20,7 @@ from PIL import Image
 
 from isotrain import InputError
 from isotrain.trainer.data import ImageFolder, Table, Text, corpus, python_docs
+from tests.formats.test_damage import LFS_POINTER
 
 DOCUMENTS = ['Caf\xe9, "au lait"; \u20ac2', "two\nlines", "NA", "007"]
 TOKENS = [token for text in DOCUMENTS for token in (*text.encode(), 256)]
@@ -30,6 +34,18 @@ def as_csv(header=("id", "text"), **dialect):
     return out.getvalue()
 
 
+def as_arrow(writer):
+    table, out = pyarrow.table({"text": [None, *DOCUMENTS]}), io.BytesIO()
+    with writer(out, table.schema) as file:
+        file.write_table(table, 2)
+    return out.getvalue()
+
+
+def documents(files, **options):
+    tokens = Text(files, 2, **options).tokens.tolist()
+    return bytes(token % 256 for token in tokens).decode().split("\0")[:-1]
+
+
 def write(name, content, encoding="utf-8"):
     Path(name).parent.mkdir(parents=True, exist_ok=True)
     Path(name).write_bytes(content if isinstance(content, bytes) else content.encode(encoding))
@@ -41,6 +57,14 @@ SAVED = {
     "windows.jsonl": ("\n" + JSONL).replace("\n", "\r\n\r\n").encode("utf-8-sig"),
     "powershell.jsonl": JSONL.encode("utf-16"),
     "packed.jsonl.gz": gzip.compress(JSONL.encode(), mtime=0),
+    "packed.jsonl.bz2": bz2.compress(JSONL.encode()),
+    "packed.jl.XZ": lzma.compress(JSONL.encode()),
+    "packed.json.zst": pyarrow.compress(JSONL.encode(), "zstd", asbytes=True),
+    "part.jsonlines.00": JSONL.encode("utf-32"),
+    "array.json": json.dumps([{"text": t} for t in [*DOCUMENTS, None]], indent=2).encode(),
+    "stream.arrow": as_arrow(pyarrow.ipc.new_stream),
+    "file.feather": as_arrow(pyarrow.ipc.new_file),
+    "pandas.parquet.gzip": as_arrow(pyarrow.parquet.ParquetWriter),
     "clean.csv": as_csv().encode(),
     "excel.CSV": (as_csv(delimiter=";") + ";\n\n").replace("\n", "\r\n").encode("cp1252"),
     "titled.csv": ("sep=;\nMy notes\n\n" + as_csv(("Id", " Text "), delimiter=";")).encode(),
@@ -70,7 +94,21 @@ def test_parquet_folders_and_patterns_give_the_same_tokens():
     [
         ("a.jsonl", '{"text": "a"}\n\n{"text": "b"\n', "line 3: not valid JSON"),
         ("a.jsonl", '{"text": "a"}\n{"txt": "b"}\n', "line 2: there is no 'text'. Did you mean"),
-        ("a.jsonl", '{"text": null}\n', "line 1: 'text' is null"),
+        ("a.jsonl", '{"text": [1]}\n', "line 1: 'text' is neither text nor messages"),
+        ("a.json", '[\n{"text": "a"},\n', "line 3: not valid JSON .it is cut short"),
+        ("a.json", '[\n{"text":\n"a"},\n{"txt": "b"}]', "line 4: there is no 'text'"),
+        ("a.json", '[{"text": "a"}]\n[{"text": "b"}]', "line 1: not valid JSON"),
+        ("a.txt", LFS_POINTER, "git-lfs pointer"),
+        ("a.parquet", LFS_POINTER, "git-lfs pointer"),
+        ("a.arrow", SAVED["stream.arrow"][:-20], "as Arrow"),
+        ("a.jsonl.zst", SAVED["packed.json.zst"][:-9], "ended before"),
+        ("a.jsonl.xz", JSONL, "not supported"),
+        ("a.data", JSONL, "Name it with"),
+        ("a.data", as_csv(), "Name it with"),
+        ("a.zip", b"PK\3\4\x14\0", "Name it with"),
+        ("a.bin", bytes(range(1, 256)), "Name it with"),
+        ("a.csv", "id,text\n1,\u043a\u043e\u0448\u043a\u0430".encode("cp1251"), "line 2.*UTF-8"),
+        ("a.csv", "id,text\n1,\xe9\n".encode() + b"2,\xe9\n", "line 3: this is not UTF-8"),
         ("a.jsonl", '{"text": "\\ud83d"}\n', "line 1: 'text' holds half"),
         ("a.jsonl", "[" * 100_000, "line 1: not valid JSON"),
         ("a.csv", 'id,text\n1,"a\nb"\n2,c,d\n', "line 4: 3 fields"),
@@ -82,12 +120,123 @@ def test_parquet_folders_and_patterns_give_the_same_tokens():
         ("a.parquet", "text", "as Parquet"),
         ("a.txt.gz", gzip.compress(b"abc" * 99)[:-9], "ended before"),
     ],
-    ids=range(13),
+    ids=itertools.count(),
 )
 def test_a_bad_record_is_named_by_file_and_line(name, content, message):
     with pytest.raises(InputError, match=f"{name}.*{message}"):
         Text(write(name, content), 4)
     assert not list(Path("cache").rglob("*.partial"))
+
+
+def test_records_that_cross_the_readers_blocks_keep_their_text_and_line():
+    texts = [f"{n} " * (n % 7 * 3000) + "end" for n in range(40)]
+    assert documents(write("a.json", json.dumps([{"text": t} for t in texts]))) == texts
+    lines = "".join(json.dumps({"text": t}) + "\n" for t in texts)
+    with pytest.raises(InputError, match="line 41: there is no"):
+        documents(write("a.jsonl", lines + "{}"))
+
+
+def test_prose_under_an_unknown_name_is_read_and_announced(capsys):
+    assert documents(write("wiki.train.raw", "[1] Some text, and more.")) == [
+        "[1] Some text, and more."
+    ]
+    assert "reading it as plain text" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [['"Not a chance, she said.', "At noon.", 'It measures 12"'], ['"Noon," she said.', '"Yes"']],
+)
+def test_a_tsv_that_quotes_nothing_keeps_its_quotes(texts):
+    rows = "".join(f"{text}\t0\n" for text in texts)
+    assert documents(write("a.tsv", "text\tlabel\n" + rows)) == texts
+
+
+CHAT = [{"role": "user", "content": "When?"}, {"role": "assistant", "content": "Noon."}]
+SHAREGPT = [{"from": "human", "value": "When?"}, {"from": "GPT ", "value": "Noon."}]
+
+
+@pytest.mark.parametrize(
+    ("record", "column", "document"),
+    [
+        ({"prompt": "When?", "messages": CHAT}, "text", "user: When?\nassistant: Noon."),
+        ({"conversations": SHAREGPT}, "text", "user: When?\nassistant: Noon."),
+        ({"prompt": CHAT[:1], "completion": CHAT[1:]}, "text", "user: When?\nassistant: Noon."),
+        ({"prompt": "When?", "completion": " Noon."}, "text", "When? Noon."),
+        (
+            {"output": "Noon.", "input": "", "task": "When?"},
+            ["task", "input", "output"],
+            "When?\nNoon.",
+        ),
+    ],
+)
+def test_a_chat_or_an_instruction_is_one_document(record, column, document):
+    assert documents(write("a.jsonl", json.dumps(record)), column=column) == [document]
+
+
+def test_a_chat_takes_the_tokenizers_template():
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<end>": 0, "When?": 1, "Noon.": 2}))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    theirs = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>")
+    path = write("a.jsonl", json.dumps({"messages": CHAT}))
+    for order, tokens in (("", [1, 2, 0]), ("|reverse", [2, 1, 0])):
+        theirs.chat_template = "{% for m in messages" + order + " %}{{ m.content }} {% endfor %}"
+        theirs.save_pretrained("own")
+        assert Text(path, 2, "own").tokens.tolist() == tokens
+
+
+def data_set(*names, card=""):
+    """A folder with a card, in which each file's text is its name."""
+    for name in names:
+        write(f"set/{name}", json.dumps({"text": name}))
+    write("set/dataset_infos.json", "{}")
+    return write("set/README.md", f"--- \nlicense: mit\n{card}tags: []\n---\n# Card\n").parent
+
+
+@pytest.mark.parametrize(
+    ("train", "validation"),
+    [
+        ("data/train-00000-of-00001.jsonl", "data/validation-00000-of-00001.jsonl"),
+        ("train/0.json", "dev/train_0.json"),
+        ("wiki.train.jsonl", "wiki.valid.jsonl"),
+    ],
+)
+def test_a_folder_gives_one_split_and_never_its_card(train, validation, capsys):
+    folder = data_set(train, validation, "test.jsonl")
+    assert documents(folder) == [train]
+    assert "but not README.md" in capsys.readouterr().err
+    assert documents(folder, split="validation") == [validation]
+    assert sorted(documents(folder / "**")) == sorted([train, validation, "test.jsonl"])
+    with pytest.raises(InputError, match="no split 'extra'"):
+        documents(folder, split="extra")
+    with pytest.raises(InputError, match="among the files of a folder"):
+        documents(folder / train, split="train")
+
+
+def test_a_folder_without_splits_is_read_whole_and_a_card_alone_is_no_data():
+    with pytest.raises(InputError, match="holds no data file"):
+        documents(data_set("train.tar"))
+    assert documents(data_set("notes.jsonl", "test 1.jsonl")) == ["notes.jsonl", "test 1.jsonl"]
+
+
+def test_the_card_says_which_files_are_the_data():
+    card = """configs:
+- config_name: all
+  data_files: "*/*"
+- config_name: small
+  default: true
+  data_files:
+  - split: train
+    path: small/a*
+  - {split: later, path: [small/b.jsonl]}
+- config_name: absent
+  data_dir: absent
+"""
+    names = ("small/a.jsonl", "small/b.jsonl", "large/train.jsonl")
+    assert documents(data_set(*names, card=card)) == ["small/a.jsonl"]
+    assert documents(Path("set"), split="later") == ["small/b.jsonl"]
+    with pytest.raises(InputError, match="subsets all, small, and none as the default"):
+        documents(data_set(card=card.replace("true", "false")))
 
 
 def test_text_is_tokenised_once_and_again_when_it_changes():
@@ -142,6 +291,8 @@ def test_masking_has_berts_shares_and_depends_on_the_row_alone():
         ("a.csv", "x,y,label\n1.5,-2,dog\n3,1.25e1,cat\n"),
         ("a.csv", "\ufeffX;Y;Label;\r\n1,5;-2;dog;\r\n;;;\r\n3;12,500;cat;\r\n"),
         ("a.csv", ",x,y,label\n0, 1.5, -2, dog\n1, 3, 12.5, cat"),
+        ("a.csv", "Unnamed: 0,x,y,label\n0,1.5,-2,dog\n1,3,12.5,cat"),
+        ("a.json", '[{"xy":[1.5,-2],"label":"dog"},{"xy":[3,12.5],"label":"cat"}]'),
         ("a.jsonl", '{"x":1.5,"y":-2,"label":"dog"}\n{"label":"cat","y":"12.5","x":3}'),
     ],
 )
@@ -158,12 +309,32 @@ def test_tables_as_people_save_them_give_the_same_rows(name, content):
         ("x;label\n1,5;0\n1.234;1\n", "line 3: .* decimal mark is ','"),
         ("x,label\n1,0\n,1\n", "line 3: 'x' is empty"),
         ("x,label\nnan,0\n", "line 2: 'x' is 'nan'"),
-        ("x,label\n1,\n", "line 2: 'label' has no single value"),
+        ("x,label\n1,\n", "line 2: 'label' is '', a missing label"),
+        ("x,label\n1,cat\n2,NA\n", "line 3: 'label' is 'NA', a missing label"),
     ],
 )
 def test_a_doubtful_number_is_refused(content, message):
     with pytest.raises(InputError, match=message):
         Table(write("a.csv", content))
+
+
+def test_booleans_are_numbers_and_a_parquet_index_is_no_feature():
+    table = pyarrow.table({"wet": [True, False], "label": [0, 1], "day": [7, 8]})
+    table = table.replace_schema_metadata({"pandas": '{"index_columns": ["day"]}'})
+    pyarrow.parquet.write_table(table, "a.parquet")
+    for path in (Path("a.parquet"), write("a.csv", "wet,label\nTrue,0\nFALSE,1")):
+        assert Table(path).tensors[0].tolist() == [[1], [0]]
+    assert Table(Path("a.parquet"), features=["day"]).tensors[0].tolist() == [[7], [8]]
+
+
+def test_a_class_that_looks_missing_is_one_if_listed():
+    table = Table(write("a.csv", "x,label\n1,NA\n2,EU"), classes=["EU", "NA"])
+    assert table.tensors[1].tolist() == [1, 0]
+
+
+def test_lists_of_features_have_one_length():
+    with pytest.raises(InputError, match="line 2: 1 numbers, unlike"):
+        Table(write("a.jsonl", '{"x":[1,2],"label":0}\n{"x":[3],"label":1}'))
 
 
 def test_labels_that_look_the_same_are_one_class():
@@ -210,3 +381,10 @@ def test_images_as_cameras_and_editors_save_them_give_the_same_pixels():
     write("images/dog/d.bmp", b"not an image")
     with pytest.raises(InputError, match=r"d\.bmp"):
         folder[3]
+
+
+def test_splits_are_not_taken_for_classes():
+    for split in ("train", "val"):
+        write(f"images/{split}/cat/a.png", b"")
+    with pytest.raises(InputError, match="holds splits, not classes"):
+        ImageFolder(Path("images"))

@@ -147,6 +147,19 @@ def test_a_mistake_is_found_before_anything_starts(old, new, message):
     assert not Path("runs").exists()
 
 
+def test_a_held_out_table_may_lack_a_class_reorder_its_columns_and_be_a_link():
+    path = project(
+        "model: {type: Linear, args: [2, 3]}\nloss: cross_entropy\nbatch_size: 2\n"
+        "optimizer: {type: SGD, lr: 1}\n"
+        "data: {type: table, files: a.csv}\nheld_out: {type: table, files: b.csv}\n"
+    )
+    Path("project/a.csv").write_text("x,y,label\n1,2,ant\n3,4,bee\n5,6,cat")
+    Path("project/blob").write_text("label,y,x\ncat,8,7")
+    Path("project/b.csv").symlink_to("blob")
+    (batch,) = assemble(read_recipe(path, ())).eval_loader
+    assert [tensor.tolist() for tensor in batch] == [[[7, 8]], [2]]
+
+
 def test_torchs_names_and_ones_own_code_train_a_table():
     project(
         """

@@ -1,10 +1,10 @@
 """Text files, tokenised once into a flat file of tokens. Memory use does not grow with them."""
 
 import re
-import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -12,12 +12,16 @@ import xxhash
 from isotrain.errors import InputError
 from isotrain.formats.staging import sync
 from isotrain.trainer.data import records
-from isotrain.trainer.data.files import open_text, suffix
+from isotrain.trainer.data.files import note, open_text, suffix
 from isotrain.trainer.data.tokenizers import Tokenizer
 
 SUFFIXES = (".txt", ".md", ".rst", *records.SUFFIXES)
 
-_VERSION = 1
+# What `column="text"` stands for in records that have no such column.
+_USUAL_COLUMNS = (["text"], ["messages"], ["conversations"], ["prompt", "completion"])
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+_NOT_PROSE = re.compile(r'\s*[\[{]\s*["{]|(.*[,;\t|])?"?text"?[,;\t|\n]|[^\0]*\0')
+_VERSION = 2
 _ANNOUNCED_BYTES = 20_000_000
 _PIECE = 1 << 16  # characters
 _BATCH = 1 << 20
@@ -30,15 +34,25 @@ def token_dtype(tokenizer: Tokenizer) -> np.dtype[np.unsignedinteger]:
 
 
 def tokenised(
-    paths: Sequence[Path], tokenizer: Tokenizer, column: str, encoding: str | None, cache: Path
+    paths: Sequence[Path],
+    tokenizer: Tokenizer,
+    column: str | Sequence[str],
+    encoding: str | None,
+    cache: Path,
 ) -> Path:
     """The file in `cache` that holds every document's tokens, each followed by the end token."""
     sources = [(p.resolve(), (s := p.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns) for p in paths]
     key = ascii((_VERSION, sources, tokenizer.fingerprint, column, encoding))
     target = cache / f"{xxhash.xxh3_128_hexdigest(key.encode())}.tokens"
     if (size := sum(source[1] for source in sources)) > _ANNOUNCED_BYTES and not target.exists():
-        print(f"Tokenising {size / 1e6:,.0f} MB once, into {target}", file=sys.stderr)
-    pieces = (piece for path in paths for piece in _pieces(path, column, encoding))
+        note(f"Tokenising {size / 1e6:,.0f} MB once, into {target}")
+    if unknown := [path for path in paths if suffix(path) not in SUFFIXES]:
+        for path in unknown:
+            _require_prose(path, encoding)
+        note(f"{unknown[0]} has no known ending: reading it as plain text.")
+    named = [column] if isinstance(column, str) else column
+    columns = _USUAL_COLUMNS if column == "text" else [named]
+    pieces = (piece for path in paths for piece in _pieces(path, columns, encoding, tokenizer))
     write_once(target, (_encode(batch, tokenizer) for batch in _batches(pieces)))
     return target
 
@@ -82,20 +96,58 @@ def _batches(pieces: Iterable[tuple[str, bool]]) -> Iterator[list[tuple[str, boo
         yield batch
 
 
-def _pieces(path: Path, column: str, encoding: str | None) -> Iterator[tuple[str, bool]]:
+def _pieces(
+    path: Path, columns: records.Columns, encoding: str | None, tokenizer: Tokenizer
+) -> Iterator[tuple[str, bool]]:
     """Text of bounded length, and whether a document ends with it."""
     if suffix(path) not in records.SUFFIXES:
         yield from _cut(_plain_text(path, encoding))
         return
-    for record in records.read_records(path, [column], encoding):
-        text = record.values[column]
-        if not isinstance(text, str):
-            found = "null" if text is None else f"of type {type(text).__name__}"
-            raise record.error(f"{column!r} is {found}, where text was expected.")
+    for record in records.read_records(path, columns, encoding):
+        text = _document(record, tokenizer)
         if re.search("[\ud800-\udfff]", text):
-            raise record.error(f"{column!r} holds half of a surrogate pair, which is not text.")
+            raise record.error(
+                f"{_names(record)} holds half of a surrogate pair, which is not text."
+            )
         text = text.replace("\r\n", "\n").replace("\r", "\n")
         yield from _cut(text[start : start + _PIECE] for start in range(0, len(text), _PIECE))
+
+
+def _document(record: records.Record, tokenizer: Tokenizer) -> str:
+    """The texts of a record's columns joined, or their chat. A null is an empty text."""
+    parts = [value for value in record.values.values() if value not in (None, "")]
+    if all(isinstance(part, str) for part in parts):
+        return ("" if list(record.values) == ["prompt", "completion"] else "\n").join(parts)
+    try:
+        chat = [_message(message) for part in parts for message in part]
+        if getattr(tokenizer.pretrained, "chat_template", None) and chat:
+            return str(tokenizer.pretrained.apply_chat_template(chat, tokenize=False))
+        return "\n".join(message["role"] + ": " + message["content"] for message in chat)
+    except Exception as error:  # A template may raise anything.
+        raise record.error(
+            f"{_names(record)} is neither text nor messages with a role and a content ({error!r})."
+        ) from None
+
+
+def _message(given: dict[str, Any]) -> dict[str, Any]:
+    if "role" not in given:
+        given = {"role": given["from"], "content": given["value"]}
+    role = given["role"].strip().lower()
+    return given | {"role": _SHAREGPT_ROLES.get(role, role)}
+
+
+def _names(record: records.Record) -> str:
+    return " with ".join(map(repr, record.values))
+
+
+def _require_prose(path: Path, encoding: str | None) -> None:
+    """A name without a known ending may hide records, or no text at all."""
+    with open_text(path, encoding) as file:
+        file.reconfigure(errors="replace")
+        if _NOT_PROSE.match(start := file.read(4096)) or start.count("\ufffd") > len(start) / 20:
+            raise InputError(
+                f"Cannot tell the format of {path}. Name it with {', '.join(SUFFIXES)}."
+            )
 
 
 def _plain_text(path: Path, encoding: str | None) -> Iterator[str]:

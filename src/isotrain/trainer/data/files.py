@@ -1,130 +1,81 @@
-"""Finding data files, and opening them as text in whichever way they were saved."""
+"""What a data file's name says of it, and opening it as text in whichever way it was saved."""
 
-import codecs
-import glob
+import bz2
 import gzip
 import io
+import lzma
 import re
 import sys
 import zlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, TextIO, cast
+from typing import Any
 
+from isotrain import environment
 from isotrain.errors import InputError
+from isotrain.formats.untrusted import file_size
+from isotrain.text import encoding_of
 
-Files = Path | Sequence[Path]
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
-_BLOCK = 1 << 20
+_COMPRESSIONS: dict[str, Any] = {".gz": gzip, ".bz2": bz2, ".xz": lzma, ".zst": zstd, ".zstd": zstd}
+_ENDINGS = re.compile(rf"(\.({'|'.join(c[1:] for c in _COMPRESSIONS)}|gzip)|[.-]\d+(-of-\d+)?)+$")
 
 
 def suffix(path: Path) -> str:
-    """The suffix that names the format: in lower case, and before any `.gz`."""
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    """The suffix that names the format: in lower case, and before any `.gz` or part number."""
+    return Path(_ENDINGS.sub("", path.name.lower())).suffix
 
 
-def files_under(folder: Path, suffixes: Collection[str]) -> list[Path]:
-    """The files of these kinds at any depth, sorted, without those that systems hide there."""
-    return sorted(
-        path
-        for path in folder.rglob("*")
-        if suffix(path) in suffixes
-        and path.is_file()
-        and not any(map(is_hidden, path.relative_to(folder).parts))
-    )
-
-
-def is_hidden(name: str) -> bool:
-    return name.startswith((".", "~$", "__MACOSX"))
-
-
-def find_files(files: Files, suffixes: Collection[str]) -> list[Path]:
-    """The files that some paths, folders and glob patterns name."""
-    found: list[Path] = []
-    for entry in [files] if isinstance(files, str | Path) else files:
-        path = Path(entry).expanduser()
-        if path.is_dir():
-            matches = files_under(path, suffixes)
-            if not matches:
-                raise InputError(f"{path} holds no file that ends in {', '.join(suffixes)}.")
-        elif path.exists():
-            matches = [path]
-        else:
-            names = glob.glob(str(path), recursive=True)  # noqa: PTH207 (the pattern is absolute)
-            matches = sorted(filter(Path.is_file, map(Path, names)))
-            if not matches:
-                raise InputError(f"There is no file at {path}.")
-        found += matches
-    if not found:
-        raise InputError("The list of files is empty.")
-    return found
+def note(message: str) -> None:
+    if environment.membership().rank == 0:
+        print(message, file=sys.stderr)
 
 
 @contextmanager
-def open_text(path: Path, encoding: str | None, spreadsheet: bool = False) -> Iterator[TextIO]:
+def open_text(
+    path: Path, encoding: str | None, spreadsheet: bool = False
+) -> Iterator[io.TextIOWrapper]:
     """The file with plain line ends. A byte order mark beats `encoding`, which beats UTF-8.
 
     Excel writes Windows-1252 unless asked otherwise, so a `spreadsheet` may be in that too.
     """
+    file_size(path)  # Refuses a git-lfs pointer.
     try:
-        with _open_bytes(path) as file:
-            start = file.read(4)
-            marked = next((name for mark, name in _MARKS.items() if start.startswith(mark)), None)
-            encoding = marked or encoding or (_guess(file, path) if spreadsheet else "utf-8")
-            file.seek(0)
+        with _COMPRESSIONS.get(path.suffix.lower(), io).open(path, "rb") as stream:
+            found = encoding_of(stream.read(4), windows=False)
+            if found == "utf-8":
+                found = encoding or (_spreadsheet_encoding(stream, path) if spreadsheet else found)
+            stream.seek(0)
             try:
-                yield io.TextIOWrapper(file, _known(encoding))
+                file = io.TextIOWrapper(stream, found)
+            except LookupError:
+                raise InputError(f"{found!r} is not a text encoding. Try cp1252.") from None
+            try:
+                yield file
             except UnicodeError:
+                file.seek(0)
+                file.reconfigure(errors="replace")
+                line = next((n for n, text in enumerate(file, 1) if "\ufffd" in text), 1)
                 raise InputError(
-                    f"{path}, line {_first_undecodable_line(path, encoding)}: this is not "
-                    f"{encoding.removesuffix('-sig').upper()} text. Save the file as UTF-8, or "
-                    "give its `encoding`, such as cp1252."
+                    f"{path}, line {line}: this is not {found.removesuffix('-sig').upper()} text. "
+                    "Save the file as UTF-8, or give its `encoding`, such as cp1252."
                 ) from None
-    except (OSError, EOFError, zlib.error) as error:
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
         raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', 0) or error}.") from None
 
 
-def _open_bytes(path: Path) -> IO[bytes]:
-    return cast(IO[bytes], gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb"))
-
-
-def _known(encoding: str) -> str:
-    try:
-        "".encode(encoding)
-    except LookupError:
-        raise InputError(f"{encoding!r} is not a text encoding. Try utf-8 or cp1252.") from None
-    return encoding
-
-
-def _guess(file: IO[bytes], path: Path) -> str:
-    """Windows-1252 if all that is not ASCII looks like it: lone bytes that are not UTF-8."""
-    file.seek(0)
-    western = False
-    while block := file.read(_BLOCK) + file.readline(_BLOCK):
-        if block.isascii():
-            continue
-        if not block.decode("utf-8", "ignore").isascii() or re.search(rb"[\x80-\xff]{4}", block):
-            return "utf-8"
-        western = True
-    if western:
-        print(f"{path} is not UTF-8: reading it as Windows-1252.", file=sys.stderr)
-    return "cp1252" if western else "utf-8"
-
-
-def _first_undecodable_line(path: Path, encoding: str) -> int:
-    number = 1
-    with io.TextIOWrapper(_open_bytes(path), encoding, errors="replace") as file:
-        while block := file.read(_BLOCK):
-            before, bad, _ = block.partition("\ufffd")
-            number += before.count("\n")
-            if bad:
-                break
-    return number
+def _spreadsheet_encoding(stream: io.BufferedReader, path: Path) -> str:
+    stream.seek(0)
+    line = next((line for line in stream if not line.isascii()), b"")
+    runs = re.findall(rb"[\x80-\xff]+", line)
+    # Western words are mostly ASCII. Any other script would be garbled.
+    found = encoding_of(b" %b " % b" ".join(runs), windows=all(len(run) < 4 for run in runs))
+    if found == "utf-8":
+        return "utf-8"
+    note(f"{path} is not UTF-8: reading it as {found}. If that is wrong, give its `encoding`.")
+    return found

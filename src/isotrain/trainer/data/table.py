@@ -12,16 +12,22 @@ from torch.utils.data import TensorDataset
 
 from isotrain.errors import InputError
 from isotrain.trainer.data import records
-from isotrain.trainer.data.files import Files, find_files
+from isotrain.trainer.data.files import note
+from isotrain.trainer.data.folders import Files, find_files
 from isotrain.trainer.data.records import Record
+
+# How R, pandas, databases and spreadsheets write a missing value.
+_MISSING = re.compile(r"|NA|N/A|n/a|<NA>|NaN|nan|NULL|null|\\N|\?|#(N/A|[A-Z/0]+[!?])")
+_BOOLEANS = {"true": "1", "false": "0"}
 
 
 class Table(TensorDataset):
-    """`(features, label)` pairs from JSON Lines, CSV or Parquet files.
+    """`(features, label)` pairs from JSON, CSV, Parquet or Arrow files.
 
-    `features` defaults to every other named column. To `classify`, labels that are all whole
-    numbers from 0 are class indices; other labels are names, numbered in the order of `classes`,
-    by default sorted. To `regress`, a label is a vector of one number.
+    `features` defaults to every other named column, and a list in one is several features.
+    To `classify`, labels that are all whole numbers from 0 are class indices; other labels are
+    names, numbered in the order of `classes`, by default sorted. To `regress`, a label is a vector
+    of one number.
     """
 
     def __init__(
@@ -33,6 +39,7 @@ class Table(TensorDataset):
         classes: Sequence[str] | None = None,
         decimal: Literal[".", ","] | None = None,
         encoding: str | None = None,
+        split: str | None = None,
     ) -> None:
         if classes and task != "classify":
             raise InputError("classes belongs to task=classify. Leave it out.")
@@ -40,21 +47,30 @@ class Table(TensorDataset):
             raise InputError(f"{label!r} is the label, so it cannot be among the features.")
         self.features, self.classes = list(features or ()), list(map(_name, classes or ()))
         values, labels = array("f"), list[Any]()
-        paths = find_files(files, records.SUFFIXES)
+        paths = find_files(files, records.SUFFIXES, split)
         for path in paths:
             numbers = _Numbers(decimal)
-            wanted = [label, *self.features]
+            wanted = [[label, *self.features]]
             for record in records.read_records(path, wanted, encoding, others=not features):
                 self.features = self.features or [name for name in record.values if name != label]
                 if len(record.values) > 1 + len(self.features):
                     raise self._surplus(record, label)
-                values.extend(numbers.read(record, name) for name in self.features)
+                row = [number for name in self.features for number in numbers.read(record, name)]
+                if len(row) * len(labels) != len(values):
+                    raise record.error(f"{len(row)} numbers, unlike the rows before it.")
+                values.extend(row)
+                if isinstance(record.values.get(label), list | dict):
+                    raise record.error(f"{label!r} has no single value.")
                 read = self._class_name if task == "classify" else numbers.read
                 labels.append(read(record, label))
             numbers.finish()
         if not values:
             raise InputError(f"{paths[0]} has no row with a feature beside {label!r}.")
-        targets = self._indices(labels) if task == "classify" else [[value] for value in labels]
+        if not features and (ids := {"id", "idx", "index", "level_0"} & {*self.features}):
+            note(
+                f"{paths[0]}: {min(ids)!r} is a feature. If it only numbers rows, give `features`."
+            )
+        targets = self._indices(labels) if task == "classify" else labels
         inputs = torch.frombuffer(values, dtype=torch.float32).view(len(labels), -1)
         super().__init__(inputs, torch.tensor(targets))
 
@@ -66,9 +82,12 @@ class Table(TensorDataset):
         )
 
     def _class_name(self, record: Record, column: str) -> str:
-        value = record.values[column]
-        if value is None or isinstance(value, list | dict) or not (name := _name(value)):
-            raise record.error(f"{column!r} has no single value.")
+        name = "" if (value := record.values.get(column)) is None else _name(value)
+        if _MISSING.fullmatch(name) and name not in self.classes:
+            raise record.error(
+                f"{column!r} is {name!r}, a missing label. Remove the row, or if that is a class, "
+                "list all as `classes`."
+            )
         name = re.sub(r"^(\d+)[.,]0+$", r"\1", name)
         if self.classes and name not in self.classes:
             raise record.error(f"{name[:40]!r} is not among the classes {self.classes}.")
@@ -106,15 +125,18 @@ class _Numbers:
         self._mark, self._certain = decimal, decimal is not None
         self._doubt: InputError | None = None
 
-    def read(self, record: Record, column: str) -> float:
-        given = value = record.values.get(column)
-        if isinstance(value, str):
-            value = value.strip().replace("−", "-")
+    def read(self, record: Record, column: str) -> list[float]:
+        given = record.values.get(column)
+        return [self._one(x, record, column) for x in (given if type(given) is list else [given])]
+
+    def _one(self, given: Any, record: Record, column: str) -> float:
+        if isinstance(value := given, str):
+            value = _BOOLEANS.get(value.strip().lower(), value).strip().replace("−", "-")
             if mark := next((mark for mark in ",." if mark in value), None):
                 self._note(mark, value, record, column)
             value = value.replace(",", ".")
         try:
-            number = float(value)  # type: ignore[arg-type]
+            number = float(value)
         except (TypeError, ValueError, OverflowError):
             number = math.nan
         if not abs(number) <= torch.finfo(torch.float32).max:

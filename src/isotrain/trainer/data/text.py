@@ -1,6 +1,7 @@
 """Text packed into rows of equal length, for next-token or masked-token training."""
 
 import functools
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -14,7 +15,8 @@ from isotrain import environment
 from isotrain.errors import InputError
 from isotrain.hooks.base import IGNORED
 from isotrain.trainer.data import corpus, records
-from isotrain.trainer.data.files import Files, find_files, suffix
+from isotrain.trainer.data.files import suffix
+from isotrain.trainer.data.folders import Files, find_files
 from isotrain.trainer.data.tokenizers import load_tokenizer
 
 # A name on the Hub, unless there is a folder of that name beside the recipe.
@@ -23,7 +25,7 @@ Objective = Literal["next", "masked"]
 
 
 class Text(Dataset[dict[str, Tensor]]):
-    """Rows of `length` tokens from text, JSON Lines, CSV or Parquet files, memory-mapped.
+    """Rows of `length` tokens from text, JSON, CSV, Parquet or Arrow files, memory-mapped.
 
     A text file is one document, and so is the `column` of a record. For the `next` objective the
     labels are the inputs, unshifted. For `masked`, a row's masks depend only on its index, so that
@@ -35,11 +37,12 @@ class Text(Dataset[dict[str, Tensor]]):
         files: Files,
         length: int = 128,
         tokenizer: NameOrFolder = "bytes",
-        column: str = "text",
+        column: str | Sequence[str] = "text",
         objective: Objective = "next",
         mask_rate: float | None = None,
         encoding: str | None = None,
         cache: Path | None = None,
+        split: str | None = None,
     ) -> None:
         if length < 2:
             raise InputError(f"length={length} is not valid: a row has 2 tokens or more.")
@@ -47,7 +50,7 @@ class Text(Dataset[dict[str, Tensor]]):
             raise InputError(f"objective={objective!r} is not valid: give next or masked.")
         if mask_rate is not None and (objective != "masked" or not 0 < mask_rate <= 1):
             raise InputError("mask_rate needs objective=masked, and a number above 0, up to 1.")
-        paths = find_files(files, corpus.SUFFIXES)
+        paths = find_files(files, corpus.SUFFIXES, split)
         if column != "text" and not any(suffix(path) in records.SUFFIXES for path in paths):
             raise InputError(f"{paths[0]} is plain text, which has no `column`. Leave that out.")
         rules = load_tokenizer(tokenizer)

@@ -42,5 +42,5 @@ def load_tokenizer(name: str) -> Tokenizer:
         tokens: list[list[int]] = theirs(texts, **options)["input_ids"]
         return tokens
 
-    fingerprint = xxhash.xxh3_128_hexdigest(f"{end} {rules}".encode())
+    fingerprint = xxhash.xxh3_128_hexdigest(f"{end} {rules} {theirs.chat_template}".encode())
     return Tokenizer(encode, len(theirs), end, theirs.mask_token_id, fingerprint, theirs)

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
 from isotrain.errors import InputError
 from isotrain.hooks import Hook
-from isotrain.trainer.data import Text
+from isotrain.trainer.data import ImageFolder, Table, Text
 from isotrain.trainer.loop import run_length
 from isotrain.trainer.recipe.entries import Entry
 from isotrain.trainer.recipe.schema import Recipe
@@ -89,7 +89,7 @@ def _loaders(recipe: Recipe, dataset: Any) -> tuple[DataLoader[Any], DataLoader[
     if isinstance(recipe.held_out, float):
         dataset, held_out = _split(dataset, recipe.held_out)
     elif recipe.held_out is not None:
-        held_out = _dataset(recipe.held_out)
+        held_out = _dataset(_like(dataset, recipe.held_out))
         for name in ("classes", "features", "vocab_size", "objective"):
             if (ours := getattr(dataset, name, None)) != getattr(held_out, name, ours):
                 raise recipe.held_out.node.error(
@@ -104,6 +104,15 @@ def _loaders(recipe: Recipe, dataset: Any) -> tuple[DataLoader[Any], DataLoader[
         )
 
     return loader(dataset, recipe.shuffle), None if held_out is None else loader(held_out, False)
+
+
+def _like(dataset: Any, entry: Entry) -> Entry:
+    """Held-out rows may lack a class or order their columns otherwise, so they are told both."""
+    if entry.factory not in (Table, ImageFolder) or len(entry.args) > 2:
+        return entry
+    known = {name: getattr(dataset, name, None) for name in ("classes", "features")}
+    known = {name: value for name, value in known.items() if value and entry.takes(name)}
+    return dataclasses.replace(entry, kwargs=known | entry.kwargs)
 
 
 def _split(dataset: Any, share: float) -> tuple[Dataset[Any], Dataset[Any]]:

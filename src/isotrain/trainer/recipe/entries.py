@@ -210,7 +210,11 @@ def _holds_entry(value: Any) -> bool:
 def _located(value: Any, folder: Path) -> Any:
     if isinstance(value, list | tuple):
         return type(value)(_located(item, folder) for item in value)
-    return (folder / value.expanduser()).resolve() if isinstance(value, Path) else value
+    if not isinstance(value, Path):
+        return value
+    # A link to a file keeps its name, which tells the format. The Hub's cache is made of them.
+    path = folder / value.expanduser()
+    return path.parent.resolve() / path.name if path.is_file() else path.resolve()
 
 
 def _built(value: Any) -> Any:
