@@ -5,27 +5,30 @@ from __future__ import annotations
 import builtins
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, Self, TypeVar, cast, overload
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn, optim
 from torch.utils.data import DataLoader
 
-from isotrain import checkpoint, environment
-from isotrain.batch.context import GlobalBatch
-from isotrain.batch.loader import PreparedLoader
+from isotrain import checkpoint, environment, observer
+from isotrain.batch.tracker import RowTracker
 from isotrain.config import Config, Precision, load
-from isotrain.errors import InputError, WarnOnce
+from isotrain.errors import InputError, IsotrainError, WarnOnce
 from isotrain.layout import Layout
-from isotrain.parallel import stepping
+from isotrain.loading.loader import PreparedLoader
 from isotrain.parallel.apply import Parallelism
 from isotrain.parallel.data import clipping
+from isotrain.parallel.micro_batches import LossFunction
 from isotrain.parallel.model import ParallelModel
+from isotrain.parallel.step import Step
 from isotrain.precision.policy import Policy
 from isotrain.runtime.job import join
+from isotrain.runtime.lines import user_site
 from isotrain.runtime.mesh import Mesh
 from isotrain.sharding.state import Stateful
 from isotrain.torch_internals import uncompiled, without_modes
@@ -61,6 +64,9 @@ class Engine:
         log_dir: StrPath | None = None,
         global_batch: bool = True,
     ) -> None:
+        self._observer = observer.current()
+        chosen = self._observer.settings({"layout": layout, "exact_random": exact_random})
+        layout, exact_random = chosen["layout"], chosen["exact_random"]
         self.config = load(Path(config) if isinstance(config, PathLike) else config)
         given = _first(layout, environment.setting("layout"), self.config.layout, Layout())
         self.precision = Precision.parse(
@@ -70,22 +76,26 @@ class Engine:
         if memory is not None and not asked.auto:
             raise InputError("memory= is the limit for layout='auto'. Use that, or leave it out.")
         self._memory, self._undecided = memory, asked.auto
-        self._global_batch = global_batch
+        self.has_global_batch = global_batch
         self._exact_random = exact_random or self.config.exact_random
         self._compile = compile or environment.switch("compile") or self.config.compile
         self._fuse = _first(fuse, environment.switch("fuse"))
         self._warn = WarnOnce()
-        self._prepared: dict[int, tuple[Any, Any]] = {}
+        # By what was passed in. A loader that the script drops is not kept.
+        self._prepared: dict[int, Any] = {}
+        self._loaders: WeakKeyDictionary[Any, PreparedLoader] = WeakKeyDictionary()
+        self._own_loaders: WeakKeyDictionary[PreparedLoader, None] = WeakKeyDictionary()
         self._registered: list[Stateful] = []
         self._plan: Plan | None = None
-        self._syncing = True
+        self._is_closed = False
         with without_modes():
             self._job = join(_first(timeout, self.config.timeout), cpu or self.config.cpu)
+            self._job.users.add(self)
             # Until `prepare` has seen the model, `auto` runs as plain data parallelism.
             self._lay_out(Layout() if asked.auto else asked)
             if global_batch:
                 # An unseeded script must still split its data alike on every rank.
-                self._batch.randomness.align(self.mesh.host_world, everything=True)
+                self._step.tracker.randomness.align(self.mesh.host_world, everything=True)
         self._trackers = Trackers(
             _first(log_with, self.config.log_with),
             _first(log_dir, self.config.log_dir),
@@ -93,21 +103,57 @@ class Engine:
         )
         if self.is_main_process:
             self.config.announce(loop_is_applied=not global_batch)
-        self._run.watch()
+        self._observer.on_engine(self, lambda call: self._open.reduced_gradients(call))
+        self._step.follow_rows()
 
     def _lay_out(self, layout: Layout) -> None:
         self.mesh = Mesh(self._job, layout.resolve(self._job.size))
-        self._batch = GlobalBatch(self.mesh, self._warn, self._global_batch, self._exact_random)
+        tracker = RowTracker(self.mesh, self._warn, self.has_global_batch, self._exact_random)
         self._policy = Policy(self.precision, self.mesh, self._warn)
-        self._run = Parallelism(self._batch, self._policy, self._compile, self._fuse)
-        self.checkpointer = checkpoint.Checkpointer(self.mesh)
-        self._run.on_step_boundary = self.checkpointer.at_step_boundary
-        self.checkpointer.is_accumulating = self._run.is_accumulating
-        self.checkpointer.register("random", self._batch.randomness)
+        self.checkpointer = checkpoint.Checkpointer(self.mesh, self._observer.is_trial)
+        self._step = Step(tracker, self._policy, self.checkpointer, self._observer)
+        self._parallelism = Parallelism(self._step, self._compile, self._fuse)
+        self.checkpointer.register("random", tracker.randomness)
         if self._policy.loss_scale is not None:
             self.checkpointer.register("precision", cast(Stateful, self._policy))
         for item in self._registered:
             self.checkpointer.register("object", item)
+
+    def close(self) -> None:
+        """Finish any save, and undo what the Engine did to the process, models and optimizers.
+
+        What is whole on every rank stays usable. Take what you need of sharded weights and state
+        first. Every rank calls it; `with Engine() as engine:` does.
+        """
+        self._close(together=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        # After an exception, the other ranks may never come.
+        self._close(together=kind is None)
+
+    def _close(self, together: bool) -> None:
+        if self._is_closed:
+            return
+        self._is_closed = True
+        self._step.close()
+        with without_modes(), ExitStack() as stack:
+            stack.callback(self._job.release if together else self._job.users.discard, self)
+            for table in (self._prepared, self._loaders, self._registered):
+                stack.callback(table.clear)
+            stack.callback(self._trackers.close)
+            stack.callback(self._parallelism.close)
+            stack.callback(self.checkpointer.close)
+            if together:
+                self.mesh.rollcall.meet("close")
+
+    @property
+    def _open(self) -> Step:
+        if self._is_closed:
+            raise IsotrainError("This Engine is closed. Make a new one.")
+        return self._step
 
     @property
     def device(self) -> torch.device:
@@ -116,7 +162,7 @@ class Engine:
     @property
     def layout(self) -> Layout:
         """The layout in force. A `zero` that was left out is filled in by the first optimizer."""
-        layout, optimizers = self.mesh.layout, self._run.optimizers
+        layout, optimizers = self.mesh.layout, self._step.optimizers
         if layout.zero is None and optimizers:
             return dataclasses.replace(layout, zero=int(optimizers[0].shards))
         return layout
@@ -140,11 +186,11 @@ class Engine:
     @property
     def step(self) -> int:
         """The steps that the first prepared optimizer has taken."""
-        return self._run.step
+        return self.mesh.phase.step
 
     @step.setter
     def step(self, value: int) -> None:
-        self._run.step = value
+        self.mesh.phase.step = value
 
     @overload
     def prepare(self, only: T, /, *, plan: Plan | None = None, sample: Any = None) -> T: ...
@@ -159,22 +205,29 @@ class Engine:
         parallelism infers, by module name pattern. `sample` is a global batch for `auto` to plan
         with, where no loader can be looked into.
         """
-        new = [item for item in objects if item is not None and id(item) not in self._prepared]
+        new = [item for item in objects if item is not None and self._known(item) is None]
         if plan and not any(isinstance(item, nn.Module) for item in new):
             raise InputError("plan= describes a model, but this call to prepare has no new one.")
         with without_modes():
-            self.mesh.rollcall.meet(f"prepare({', '.join(type(item).__name__ for item in new)})")
+            self._open.mesh.rollcall.meet(
+                f"prepare({', '.join(type(item).__name__ for item in new)})"
+            )
             self._plan = plan or self._plan
             if self._undecided and new:
                 self._choose_layout(new, sample)
             # Models first: an optimizer needs to know where its parameters went.
             for item in sorted(new, key=lambda item: not isinstance(item, nn.Module)):
-                if id(item) not in self._prepared:
-                    result = self._prepare(item, plan)
-                    self._prepared[id(item)] = self._prepared[id(result)] = item, result
-        self._run.watch()
-        results = tuple(item if item is None else self._prepared[id(item)][1] for item in objects)
+                if self._known(item) is None:
+                    self._prepare(item, plan)
+        self._step.follow_rows()
+        results = tuple(map(self._known, objects))
         return results[0] if len(results) == 1 else results
+
+    def _known(self, item: Any) -> Any:
+        """What `prepare` has made of an item, if anything."""
+        if isinstance(item, DataLoader):
+            return item if item in self._own_loaders else self._loaders.get(item)
+        return self._prepared.get(id(item))
 
     def _choose_layout(self, objects: list[Any], sample: Any) -> None:
         from isotrain import planner
@@ -197,7 +250,9 @@ class Engine:
         """The predicted time and memory of one step in this layout, for what has been prepared."""
         from isotrain import planner
 
-        kinds = _by_kind({id(given): given for given, _ in self._prepared.values()}.values())
+        kinds = _by_kind(
+            [*self._prepared.values(), *(loader.original for loader in self._own_loaders)]
+        )
         with without_modes():
             return planner.predict(
                 self._job,
@@ -209,15 +264,17 @@ class Engine:
                 fuses=self._fuse,
             )
 
-    def _prepare(self, item: Any, plan: Plan | None) -> Any:
+    def _prepare(self, item: Any, plan: Plan | None) -> None:
+        if isinstance(item, DataLoader):
+            self._loaders[item] = loader = PreparedLoader(item, self._step)
+            self._own_loaders[loader] = None
+            self.checkpointer.register("loader", loader.entry)
+            return
         if isinstance(item, nn.Module):
-            if not any(uncompiled(item) is model.module for model in self._run.models):
-                self.checkpointer.models.append(self._run.add_model(uncompiled(item), plan))
+            if not any(uncompiled(item) is model.module for model in self._step.models):
+                self.checkpointer.models.append(self._parallelism.add_model(uncompiled(item), plan))
         elif isinstance(item, optim.Optimizer):
-            self.checkpointer.optimizers.append(self._run.add_optimizer(item))
-        elif isinstance(item, DataLoader):
-            item = PreparedLoader(item, self._batch, self._run)
-            self.checkpointer.register("loader", item)
+            self.checkpointer.optimizers.append(self._parallelism.add_optimizer(item))
         elif hasattr(item, "optimizer") and hasattr(item, "state_dict"):
             self.checkpointer.register("scheduler", item)
         else:
@@ -226,7 +283,7 @@ class Engine:
                 f"{type(item).__name__}. Wrap data in a DataLoader, and pass other state to "
                 "register_for_checkpointing."
             )
-        return item
+        self._prepared[id(item)] = item
 
     def backward(self, loss: Tensor, weight: Tensor | float | None = None, **kwargs: Any) -> Tensor:
         """Add the gradient of the global batch's loss to the weights', and return that loss.
@@ -238,34 +295,24 @@ class Engine:
             key = f"schedule={layout.schedule}" if layout.pp > 1 else f"micro={layout.micro}"
             self._warn(
                 "plain loop",
-                f"{key} has no effect on engine.backward, which gets a loss that is already "
-                "computed. Use engine.forward_backward(loss_fn, batch).",
+                f"{key} has no effect on engine.backward at {user_site()}, which gets a loss that "
+                "is already computed. Use engine.forward_backward(loss_fn, batch).",
             )
-        return self._noted(stepping.backward(self._run, loss, weight, self._syncing, **kwargs))
+        return self._open.backward(loss, weight, **kwargs)
 
-    def forward_backward(self, loss_fn: stepping.LossFunction, batch: Any) -> Tensor:
+    def forward_backward(self, loss_fn: LossFunction, batch: Any) -> Tensor:
         """Run `loss_fn(part)` and its backward pass over the micro-batches; return the global loss.
 
         `loss_fn` returns a loss, or a pair of a loss and its `weight`. It may be called more than
         once for a part, so it should have no side effects.
         """
-        return self._noted(stepping.forward_backward(self._run, loss_fn, batch, self._syncing))
-
-    def _noted(self, loss: Tensor) -> Tensor:
-        self._run.at_boundary, self._run.awaits_step = False, True
-        self.mesh.edits += 1
-        if self._run.closure_losses is not None:
-            self._run.closure_losses.append(loss)
-        return loss
+        return self._open.forward_backward(loss_fn, batch)
 
     @contextmanager
     def no_sync(self, model: nn.Module | None = None) -> Iterator[None]:
         """Put off summing gradients over ranks, for all models, where they are not sharded."""
-        before, self._syncing = self._syncing, False
-        try:
+        with self.mesh.phase.during(syncs_gradients=False):
             yield
-        finally:
-            self._syncing = before
 
     def autocast(self) -> AbstractContextManager[Any]:
         """The precision that models run in, for code outside them."""
@@ -289,24 +336,25 @@ class Engine:
         error_if_nonfinite: bool = False,
     ) -> Tensor:
         """As in torch, over the whole gradient. Returns the norm before clipping."""
-        if self._run.reducer is None:
-            return nn.utils.clip_grad_norm_(parameters, max_norm, norm_type, error_if_nonfinite)
-        with self._whole_gradients("clip_grad_norm_"):
-            return clipping.clip_norm(parameters, max_norm, float(norm_type), error_if_nonfinite)
+        listed = self._before_clipping(parameters)
+        if self._step.reducer is None:
+            norm = nn.utils.clip_grad_norm_(listed, max_norm, norm_type, error_if_nonfinite)
+        else:
+            with self._open.reduced_gradients("clip_grad_norm_"):
+                norm = clipping.clip_norm(listed, max_norm, float(norm_type), error_if_nonfinite)
+        self._observer.on_norm(norm)
+        return norm
 
     def clip_grad_value_(self, parameters: Tensor | Iterable[Tensor], clip_value: float) -> None:
         """As in torch, over the whole gradient."""
-        with self._whole_gradients("clip_grad_value_"):
-            clipping.clip_value(parameters, clip_value)
+        listed = self._before_clipping(parameters)
+        with self._open.reduced_gradients("clip_grad_value_"):
+            clipping.clip_value(listed, clip_value)
 
-    @contextmanager
-    def _whole_gradients(self, call: str) -> Iterator[None]:
-        with without_modes(), torch.no_grad():
-            self.mesh.rollcall.meet(call)
-            if self._run.reducer is not None:
-                self._run.reducer.flush()
-            self.mesh.edits += 1
-            yield
+    def _before_clipping(self, parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
+        listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        self._observer.on_gradients(listed)
+        return listed
 
     def gather(self, value: T) -> T:
         """The global batch's rows, in order, once each. Gradients flow back through it.
@@ -314,7 +362,7 @@ class Engine:
         Takes tensors, lists of objects, and nests of both. A sum or a mean over rows, such as an
         evaluation loss, comes back as its value over the global batch, without a gradient.
         """
-        gathered: T = self._batch.gather(value)
+        gathered: T = self._open.tracker.gather(value)
         return gathered
 
     def get_state_dict(self, model: nn.Module) -> dict[str, Tensor]:
@@ -350,7 +398,7 @@ class Engine:
     def load_state(self, path: StrPath, missing_ok: bool = False) -> Path | None:
         """Resume from one checkpoint, or from the newest whole one under a root, in any layout."""
         with without_modes():
-            self._run.adopt_loose_parameters()
+            self._open.adopt_loose_parameters()
             loaded = self.checkpointer.load(path, missing_ok)
         if loaded is not None and self.checkpointer.loaded_step is not None:
             self.step = self.checkpointer.loaded_step
@@ -362,15 +410,15 @@ class Engine:
             if not (hasattr(item, "state_dict") and hasattr(item, "load_state_dict")):
                 raise InputError(f"A {type(item).__name__} lacks state_dict or load_state_dict.")
         for item in objects:
-            if id(item) not in self._prepared:
+            if self._known(item) is None:
                 self._registered.append(item)
                 self.checkpointer.register("object", item)
 
     def _model(self, model: nn.Module) -> ParallelModel:
         """A prepared model, a part of one, or one that is whole on every rank."""
         module = uncompiled(model)
-        found = (prepared for prepared in self._run.models if prepared.module is module)
-        return next(found, None) or ParallelModel(module, self._run)
+        found = (prepared for prepared in self._open.models if prepared.module is module)
+        return next(found, None) or ParallelModel(module, self.mesh, self._step.store)
 
     def print(self, *values: Any, **options: Any) -> None:
         """`print`, on the main process only."""
@@ -379,7 +427,9 @@ class Engine:
 
     def log(self, values: Mapping[str, Any], step: int | None = None) -> None:
         """Send values to the trackers, at `step` or else at `engine.step`."""
-        self._trackers.log(values, self.step if step is None else step)
+        self._observer.on_log(values)
+        if not self._observer.is_trial:
+            self._trackers.log(values, self.step if step is None else step)
 
     def wait_for_everyone(self) -> None:
         self.mesh.rollcall.meet("wait_for_everyone")

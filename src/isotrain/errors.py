@@ -4,6 +4,8 @@ import difflib
 import warnings
 from collections.abc import Iterable
 
+from isotrain import observer
+
 
 class IsotrainError(RuntimeError):
     """isotrain cannot go on exactly. The message gives the cause and the remedy."""
@@ -30,6 +32,7 @@ class WarnOnce:
     def __call__(self, topic: str, message: str) -> None:
         if topic not in self._topics:
             self._topics.add(topic)
+            observer.current().on_warning(message)
             warnings.warn(message, IsotrainWarning, stacklevel=2)
 
 

@@ -1,5 +1,6 @@
 """The only module that uses torch's private names, so an upgrade has one place to mend."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -84,21 +85,28 @@ def function_modes() -> list[TorchFunctionMode]:
 
 def set_function_modes(modes: Sequence[TorchFunctionMode]) -> None:
     """Replace this thread's function modes, for modes that outlive a `with` block."""
-    for _ in range(torch._C._len_torch_function_stack()):
+    while torch._C._len_torch_function_stack():
         torch._C._pop_torch_function_stack()
     for mode in modes:
         torch._C._push_on_torch_function_stack(mode)
+
+
+def is_default_device_mode(mode: object) -> bool:
+    """Whether this is the mode behind `torch.set_default_device` and `with torch.device(...)`."""
+    return type(mode).__name__ == "DeviceContext"
 
 
 class without_modes:
     """Hide the calls inside from every function mode; tensor subclasses still see them."""
 
     def __enter__(self) -> None:
-        count = torch._C._len_torch_function_stack()
-        self._modes = [torch._C._pop_torch_function_stack() for _ in range(count)]
+        self._modes = []
+        while torch._C._len_torch_function_stack():
+            self._modes.append(torch._C._pop_torch_function_stack())
 
     def __exit__(self, *_: object) -> None:
-        set_function_modes(self._modes[::-1])
+        if self._modes or torch._C._len_torch_function_stack():
+            set_function_modes(self._modes[::-1])
 
 
 def foreach(name: str) -> Any:
@@ -404,3 +412,37 @@ def is_whole_pass() -> bool:
 def will_run(node: Node) -> bool:
     """Whether the backward pass under way needs a node that is not a leaf's."""
     return bool(torch._C._will_engine_execute_node(node))
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    """The tensor that this one is a view of."""
+    base: Tensor | None = tensor._base
+    return base
+
+
+def hook_tables(module: torch.nn.Module) -> list[dict[Any, Any]]:
+    """The live tables of the hooks around a module's forward."""
+    return [module._forward_pre_hooks, module._forward_hooks]
+
+
+def global_hook_tables() -> list[dict[Any, Any]]:
+    """The same for the hooks that are on every module."""
+    modules = torch.nn.modules.module
+    return [modules._global_forward_pre_hooks, modules._global_forward_hooks]
+
+
+def held_elsewhere(tensors: list[Tensor]) -> list[Tensor]:
+    """Those of some distinct tensors that Python code holds, apart from the list and autograd."""
+    saved = torch.ones(1, requires_grad=True, device="cpu").clone()
+    with torch.enable_grad():
+        samples, view = [torch.ones(1, device="cpu"), saved], saved[0]
+    del saved
+    # While C++ holds a tensor, some versions of torch count that as one more reference.
+    usual = [sys.getrefcount(x) for x in samples]
+    del view
+    return [x for x in tensors if sys.getrefcount(x) > usual[x._use_count() > 1]]  # type: ignore[attr-defined]
+
+
+def mark_as_stepped(optimizer: torch.optim.Optimizer) -> None:
+    """Tell an optimizer's schedulers that its `step` has been called."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]

@@ -280,13 +280,15 @@ def test_one_process_says_that_persistent_workers_do_not_resume(tmp_path):
         return torch.utils.data.DataLoader(range(4), 2, num_workers=1, persistent_workers=True)
 
     def case(engine):
-        list(engine.prepare(loader()))
+        list(prepared := engine.prepare(loader()))
         engine.save_state(tmp_path)
+        assert prepared.epoch == 1
 
     def resume(engine):
-        engine.prepare(loader())
+        prepared = engine.prepare(loader())
         with pytest.warns(isotrain.IsotrainWarning, match="persistent workers"):
             engine.load_state(tmp_path)
+        assert prepared.epoch == 1
 
     run_engine(case, "dp=1")
     run_engine(resume, "dp=1")

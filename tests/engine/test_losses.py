@@ -97,6 +97,11 @@ def penalty(model):
     return 0.01 * sum(p.square().sum() for p in model.parameters())
 
 
+def masked_mean(model, batch):
+    mask = batch[0][:, 0] > -0.5
+    return (F.cross_entropy(model(batch[0]), batch[1], reduction="none") * mask).sum() / mask.sum()
+
+
 FORMS = {
     "smoothing": lambda m, b: F.cross_entropy(
         m(b[0]), b[1], on_device(CLASSES), label_smoothing=0.1
@@ -117,6 +122,9 @@ FORMS = {
     "fused": lambda m, b: F.linear_cross_entropy(
         m(b[0]), b[0].new_tensor([[1, 2, 3]] * 3).tril(), b[1]
     ),
+    "masked mean": masked_mean,
+    "covariance": lambda m, b: ((out := m(b[0])).T @ out).square().mean() * 0.01,
+    "as many classes as rows": lambda m, b: m(b[0]).repeat(1, 2)[:, :4].mean(0).square().sum(),
     "in place": in_place,
     "optional term": optional_term,
 }
@@ -149,16 +157,8 @@ def test_a_rank_or_micro_batch_with_no_labelled_row(plain):
     assert_same(case, *(layout + ("" if plain else ",micro=2") for layout in STAGES))
 
 
-def masked_mean(model, batch):
-    mask = batch[0][:, 0] > -0.5
-    return (F.cross_entropy(model(batch[0]), batch[1], reduction="none") * mask).sum() / mask.sum()
-
-
-@pytest.mark.parametrize(
-    "loss", [masked_mean, lambda m, b: m(b[0]).square().sum() / len(b[0])], ids=["mask", "len"]
-)
-def test_a_mean_made_by_hand_is_right_and_says_so_once(loss):
-    case = training(loss=loss, data=lambda: table(21))
+def test_a_mean_by_a_python_number_is_right_and_says_so_once():
+    case = training(loss=lambda m, b: m(b[0]).square().sum() / len(b[0]), data=lambda: table(21))
     assert_same(expecting_warning(case, "weight="), "dp=2")
 
 
@@ -173,15 +173,14 @@ def by_task(model, batch):
 @pytest.mark.parametrize(
     ("loss", "pattern"),
     [
-        (lambda m, b: m(b[0]).max(), "not recognised.*weight="),
+        (lambda m, b: m(b[0]).max(), "takes max over this rank's rows"),
         (lambda m, b: m(b[0]).std(0).mean(), "takes std over this rank's rows"),
         (lambda m, b: m(b[0])[:, 0].topk(2).values.mean(), "takes topk"),
         (lambda m, b: m(b[0] + b[0][torch.randperm(len(b[0]))]).mean(), "by position"),
         (lambda m, b: m(b[0]).square().sum() / (2 * len(b[0])), "taken as a constant"),
         (lambda m, b: 1 / len(b[0]) * m(b[0]).square().sum(), "taken as a constant"),
-        (lambda m, b: m(b[0]).repeat(1, 2)[:, :4].mean(0).square().sum(), "either could be"),
         (by_task, "cannot be matched"),
-        (lambda m, b: (m(b[0]) - m(b[0]).mean()).square().mean(), "applied to the rows again"),
+        (lambda m, b: (m(b[0]) - m(b[0]).mean()).square().mean(), "to the rows again"),
         (lambda m, b: sum(row.square().mean() for row in m(b[0])), "by position"),
     ],
 )
@@ -224,11 +223,10 @@ def test_one_row_is_not_taken_for_a_neighbouring_dimension():
             views.flatten(0, 1).log_softmax(1) @ torch.ones(3, 2, dtype=out.dtype, device=DEVICE),
             views.view(2 * rows, 3).norm(dim=1),
             views.flatten(1).mean(1),
-            out.view(1, rows, 3).sum(0),
-            out.view(1, -1, 3)[-1],
+            torch.stack([out, out.tanh()]).flatten(1).sum(1),
+            out[None][-1],
             out[None].squeeze(0).mean(0),
-            out.view(rows, 1, 3).sum((0, 2)),
-            pixels.transpose(0, 1).reshape(2, -1).mean(1),
+            pixels.transpose(0, 1).flatten(1).mean(1),
         ]
         return sum(part.sin().mean() for part in parts)
 
@@ -238,10 +236,9 @@ def test_one_row_is_not_taken_for_a_neighbouring_dimension():
 
 def test_a_reshape_that_hides_where_one_row_went_warns():
     def loss(model, batch):
-        out = model(batch[0])
-        return torch.stack([out, out.tanh()]).view(2, -1).sum(1).sin().mean()
+        return model(batch[0]).view(1, len(batch[0]), 3).sum(0).sin().mean()
 
-    with pytest.raises(RankFailure, match="reshapes a single row"):
+    with pytest.raises(RankFailure, match="either could be a single row"):
         run_engine(training(loss=loss, batch_size=2), "dp=2")
 
 
@@ -279,7 +276,6 @@ def test_as_many_steps_or_layers_as_rows():
 def test_rows_that_meet_each_other_warn():
     meetings = [
         (lambda out: out @ out.T, "with each other"),
-        (lambda out: out.T @ out, "with each other"),
         (lambda out: F.linear(out, out), "with each other"),
         (lambda out: torch.einsum("id,jd->ij", out, out), "with each other"),
         (lambda out: torch.cdist(out, -out), "with each other"),
@@ -293,7 +289,7 @@ def test_rows_that_meet_each_other_warn():
             "by position",
         ),
         (lambda out: out.view(-1).topk(2).values, "takes topk"),
-        (lambda out: out - out.mean(0), "applied to the rows again"),
+        (lambda out: out - out.mean(0), "to the rows again"),
         (lambda out: F.pad(out, (0, 5000)).mean(0), "more than 4096 values"),
     ]
 

@@ -94,7 +94,7 @@ def by_definition(_, leaves, mask, causal, weights):
 
 
 def by_ring(grid, leaves, mask, causal, weights):
-    grid.inside_model = True
+    grid.mesh.phase.in_lockstep = True
     (zigzag,) = grid.table.stream((1, weights.size(2), 1)).cuts
     homes = [Placement(tuple(leaf.shape), (zigzag.at(2),)) for leaf in leaves]
     split = [place(grid, part(grid, *pair), pair[1]) for pair in zip(leaves, homes, strict=True)]

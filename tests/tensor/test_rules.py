@@ -165,7 +165,7 @@ CASES = {
 def grid_of(layout):
     job = join()
     grid = Grid(Mesh(job, Layout.parse(layout).resolve(job.size)))
-    grid.inside_model = True
+    grid.mesh.phase.in_lockstep = True
     return grid
 
 

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from isotrain import pytree
 from isotrain.accelerate import loader, operations, running, saving, settings, weights
 from isotrain.accelerate.arguments import (
     AutocastKwargs,
@@ -35,7 +36,6 @@ from isotrain.accelerate.state import AcceleratorState, Arguments, shared
 from isotrain.accelerate.stepping import AcceleratedScheduler, GradientState
 from isotrain.accelerate.tracking import Tracking
 from isotrain.accelerate.unsupported import unsupported
-from isotrain.batch import nests
 from isotrain.config import Precision
 from isotrain.engine import Engine
 from isotrain.errors import InputError, WarnOnce
@@ -308,7 +308,7 @@ class Accelerator(Tracking, AcceleratorState):
             objects = operations.gather_object(input_data)
             return objects[:rows] if isinstance(objects, list | tuple) else objects
         gathered = operations.gather(input_data)
-        return nests.map_tensors(lambda t: t[:rows] if t.ndim else t, gathered)
+        return pytree.map_tensors(lambda t: t[:rows] if t.ndim else t, gathered)
 
     def set_trigger(self) -> None:
         self._triggered = True

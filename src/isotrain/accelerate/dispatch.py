@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from isotrain import pytree
 from isotrain.accelerate.dealing import Deal, filled, in_rounds
-from isotrain.batch import nests
+from isotrain.batch import splitting
 from isotrain.errors import InputError
 from isotrain.runtime.mesh import Mesh
 
@@ -26,7 +27,7 @@ class Dispatcher:
         for batches in self._rounds():
             if deal.drop_last and len(batches) < deal.batches:
                 return
-            counts = [nests.count_rows(batch) or 0 for batch in batches]
+            counts = [splitting.count_rows(batch) or 0 for batch in batches]
             first = first or batches
             self.remainder = sum(counts)
             if len(batches) == deal.processes and len(set(counts)) == 1:
@@ -55,13 +56,13 @@ class Dispatcher:
             each, left_over = divmod(self.remainder, deal.processes)
             if len(batches) == 1 and not left_over:
                 own = slice(deal.index * each, (deal.index + 1) * each)
-                return nests.take_rows(batches[0], self.remainder, own)
+                return splitting.take_rows(batches[0], self.remainder, own)
             rows = _rows(batches)
             each += bool(left_over and not deal.drop_last)
             if each * deal.processes > len(rows):
                 rows = filled(rows, each * deal.processes, _rows(first))
             return _joined(rows[deal.index * each : (deal.index + 1) * each])
-        except (nests.NotRowsError, RuntimeError, IndexError) as error:
+        except (splitting.NotRowsError, RuntimeError, IndexError) as error:
             raise InputError(
                 f"Cannot divide a batch of this loader among the processes: {error}. Pad its rows "
                 "to one length, or use DataLoaderConfiguration(dispatch_batches=False)."
@@ -70,17 +71,17 @@ class Dispatcher:
 
 def _rows(batches: list[Any]) -> list[Any]:
     """Each row, as a batch of one."""
-    counted = [(batch, nests.count_rows(batch) or 0) for batch in batches]
-    return [nests.take_rows(b, n, slice(row, row + 1)) for b, n in counted for row in range(n)]
+    counted = [(batch, splitting.count_rows(batch) or 0) for batch in batches]
+    return [splitting.take_rows(b, n, slice(row, row + 1)) for b, n in counted for row in range(n)]
 
 
 def _joined(rows: list[Any]) -> Any:
     def is_column(value: Any) -> bool:
-        return isinstance(value, list | tuple) and not nests.tensors(value)
+        return isinstance(value, list | tuple) and not pytree.tensors(value)
 
     columns: list[list[Any]] = [[] for _ in rows]
     for found, row in zip(columns, rows, strict=True):
-        nests.map_nest(found.append, row, is_column)
+        pytree.map_leaves(found.append, row, is_column)
     pending = iter(zip(*columns, strict=True))
 
     def join(value: Any) -> Any:
@@ -91,4 +92,4 @@ def _joined(rows: list[Any]) -> Any:
             return value
         return torch.cat(parts) if isinstance(value, torch.Tensor) else np.concatenate(parts)
 
-    return nests.map_nest(join, rows[0], is_column)
+    return pytree.map_leaves(join, rows[0], is_column)

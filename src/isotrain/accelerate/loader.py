@@ -12,12 +12,13 @@ from typing import Any
 import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler
 
+from isotrain import pytree
 from isotrain.accelerate.arguments import DataLoaderConfiguration
 from isotrain.accelerate.dealing import Deal, DealtBatches, DealtStream
 from isotrain.accelerate.dispatch import Dispatcher
 from isotrain.accelerate.stepping import GradientState
-from isotrain.batch import nests, streams
 from isotrain.errors import InputError, IsotrainWarning
+from isotrain.rng import generators
 from isotrain.runtime.mesh import Mesh
 
 _END = object()
@@ -108,7 +109,7 @@ class AcceleratedLoader(DataLoader[Any]):
                 batch = next(batches, _END)
             while batch is not _END:
                 if self._on_device:
-                    batch = nests.to_device(batch, self._mesh.device)
+                    batch = pytree.to_device(batch, self._mesh.device)
                 following = next(batches, _END)
                 self.end_of_dataloader = following is _END
                 self._position += 1
@@ -126,8 +127,10 @@ class AcceleratedLoader(DataLoader[Any]):
         return {
             "iteration": self.iteration + self.end_of_dataloader,
             "position": self._position if within else 0,
-            "generators": self._start if within else streams.get_states(self._drawn_from),
-            "after_break": streams.get_states(self._order) if within and self._abandoned else None,
+            "generators": self._start if within else generators.get_states(self._drawn_from),
+            "after_break": generators.get_states(self._order)
+            if within and self._abandoned
+            else None,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -139,11 +142,11 @@ class AcceleratedLoader(DataLoader[Any]):
         self.iteration, self._position = state["iteration"], state["position"]
         self._resuming, self.end_of_dataloader = self._position > 0, False
         # A sampler has a generator only among several processes, and their number may change.
-        saved, live = state["generators"], streams.get_states(self._drawn_from)
+        saved, live = state["generators"], generators.get_states(self._drawn_from)
         self._start = saved[: len(live)] + live[len(saved) :]
         after_break = state.get("after_break")
         self._abandoned = after_break is not None
-        streams.set_states(self._order, (after_break or self._start[1:])[: len(self._order)])
+        generators.set_states(self._order, (after_break or self._start[1:])[: len(self._order)])
 
     @property
     def _drawn_from(self) -> list[torch.Generator]:
@@ -153,27 +156,27 @@ class AcceleratedLoader(DataLoader[Any]):
     def _starting(self) -> Iterator[None]:
         """Around the first batch of a pass, which is when its order is drawn."""
         resuming, self._resuming = self._resuming, False
-        with streams.forked([torch.default_generator] * resuming):
+        with generators.forked([torch.default_generator] * resuming):
             if resuming:
-                streams.set_states(self._drawn_from, self._start)
+                generators.set_states(self._drawn_from, self._start)
             self.set_epoch(self.iteration)
             if self._options.use_seedable_sampler and isinstance(self._sampler, RandomSampler):
                 self._order[0].manual_seed(self._seed + self.iteration)
             if self._level and self._mesh.job.size > 1:
                 self._mesh.rollcall.meet("the start of a shuffled loader's pass")
-                states = self._mesh.host_world.broadcast_object(streams.get_states(self._level))
-                streams.set_states(self._level, states)
+                states = self._mesh.host_world.broadcast_object(generators.get_states(self._level))
+                generators.set_states(self._level, states)
             self._level_peers()
-            self._start = streams.get_states(self._drawn_from)
+            self._start = generators.get_states(self._drawn_from)
             yield
 
     def _level_peers(self) -> None:
         """Ranks that share a copy of the model are one process, and must draw as one."""
         if self._peers.size > 1:
             self._mesh.rollcall.meet_model("the loader's next batch")
-            generators = streams.all_generators(self._mesh.device)
-            states = self._peers.broadcast_object(streams.get_states(generators))
-            streams.set_states(generators, states)
+            chosen = generators.all_generators(self._mesh.device)
+            states = self._peers.broadcast_object(generators.get_states(chosen))
+            generators.set_states(chosen, states)
 
     def _plan_deal(self) -> Deal:
         data, source = self._mesh.data, self._indexes

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from isotrain import pytree
 from isotrain.accelerate.state import current_mesh
-from isotrain.batch import nests
 from isotrain.batch.collectives import gather_rows
 from isotrain.errors import InputError, IsotrainError, suggest
 from isotrain.runtime.mesh import Mesh
@@ -22,7 +22,7 @@ def whole(tensor: Tensor) -> Tensor:
 
 
 def holds_only_tensors(nest: Any) -> bool:
-    return all(isinstance(leaf, Tensor) for leaf in nests.leaves(nest))
+    return all(isinstance(leaf, Tensor) for leaf in pytree.leaves(nest))
 
 
 def gather(tensor: Any) -> Any:
@@ -32,9 +32,9 @@ def gather(tensor: Any) -> Any:
         return tensor
     if not holds_only_tensors(tensor):
         raise InputError("gather takes tensors, or nests of them. For others, use gather_object.")
-    rows = nests.map_tensors(lambda t: torch.atleast_1d(whole(t).detach()), tensor)
+    rows = pytree.map_tensors(lambda t: torch.atleast_1d(whole(t).detach()), tensor)
     mesh.rollcall.meet_data("gather")
-    return gather_rows(rows, mesh, filler=False)
+    return gather_rows(rows, mesh, is_dummy=False)
 
 
 def gather_object(object: Any) -> Any:
@@ -42,7 +42,7 @@ def gather_object(object: Any) -> Any:
     mesh = current_mesh()
     if mesh.job.size == 1:
         return object
-    object = nests.map_tensors(whole, object)
+    object = pytree.map_tensors(whole, object)
     mesh.rollcall.meet_data("gather_object")
     return [item for items in mesh.host_data.gather_objects(object) for item in items]
 
@@ -61,7 +61,7 @@ def reduce(tensor: Any, reduction: str = "mean", scale: float = 1.0) -> Any:
         mesh.data.all_reduce(total.detach(), "max" if reduction == "max" else "sum")
         return (total / mesh.data.size if reduction == "mean" else total).to(own.device)
 
-    return nests.map_tensors(combine, tensor)
+    return pytree.map_tensors(combine, tensor)
 
 
 def broadcast(tensor: Any, from_process: int = 0) -> Any:
@@ -74,7 +74,7 @@ def broadcast(tensor: Any, from_process: int = 0) -> Any:
         own.detach().copy_(value)
         return own
 
-    return nests.map_tensors(overwrite, tensor)
+    return pytree.map_tensors(overwrite, tensor)
 
 
 def broadcast_object_list(object_list: list[Any], from_process: int = 0) -> list[Any]:
@@ -105,11 +105,11 @@ def pad_across_processes(
         padding = own.new_full(shape, pad_index)
         return torch.cat([padding, own] if pad_first else [own, padding], dim)
 
-    return nests.map_tensors(pad, tensor)
+    return pytree.map_tensors(pad, tensor)
 
 
 def send_to_device(tensor: Any, device: torch.device | str, non_blocking: bool = False) -> Any:
-    return nests.map_tensors(lambda t: t.to(device, non_blocking=non_blocking), tensor)
+    return pytree.map_tensors(lambda t: t.to(device, non_blocking=non_blocking), tensor)
 
 
 def _copy_for(mesh: Mesh, call: str, tensor: Tensor) -> Tensor:

@@ -26,12 +26,12 @@ from isotrain.accelerate.state import shared
 from isotrain.accelerate.stepping import AcceleratedOptimizer, AcceleratedScheduler, GradientState
 from isotrain.accelerate.unsupported import device_map_error, unsupported
 from isotrain.accelerate.weights import gather_in_save_pretrained
-from isotrain.batch import streams
 from isotrain.config import Config
 from isotrain.config.document import Node
 from isotrain.engine import Engine
 from isotrain.errors import InputError, IsotrainWarning
-from isotrain.parallel.data.store import is_stored
+from isotrain.parallel.data.reducer import is_stored
+from isotrain.rng import generators
 from isotrain.sharding.wrapper import Wrapper
 
 
@@ -61,8 +61,9 @@ class Prepared:
         self._device_placement = device_placement
         self._broadcast_buffers = broadcast_buffers
         self._step_with_optimizer = step_with_optimizer
-        generators = streams.torch_generators(self.engine.device)
-        kinds = zip(("torch", "cuda"), generators, strict=False)
+        kinds = zip(
+            ("torch", "cuda"), generators.torch_generators(self.engine.device), strict=False
+        )
         self._level = [generator for kind, generator in kinds if kind in rng_types]
         self._made: dict[int, tuple[Any, Any]] = {}
 
@@ -87,7 +88,9 @@ class Prepared:
                 self._follow(edits(shared.deepspeed_plugin))
             # The Engine gives all ranks one random stream, but here each keeps its own seed.
             blank = any(parameter.is_meta for model in models for parameter in model.parameters())
-            with streams.forked([] if blank else streams.torch_generators(self.engine.device)):
+            with generators.forked(
+                [] if blank else generators.torch_generators(self.engine.device)
+            ):
                 self.engine.prepare(*models, *optimizers.values())
         self.models += models
         for model in models:

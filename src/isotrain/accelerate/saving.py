@@ -14,15 +14,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from isotrain import pytree
 from isotrain.accelerate.arguments import Location, ProjectConfiguration
 from isotrain.accelerate.unsupported import unsupported
 from isotrain.accelerate.weights import get_state_dict
-from isotrain.batch import nests, streams
 from isotrain.engine import Engine
 from isotrain.errors import InputError
 from isotrain.formats.native import folders
 from isotrain.formats.native.manifest import MANIFEST_FILE, read_manifest
 from isotrain.layout import Layout
+from isotrain.rng import generators
 from isotrain.runtime.mesh import Mesh
 from isotrain.torch_internals import without_modes
 
@@ -84,16 +85,18 @@ class Checkpoints:
 
         manifest = read_manifest(folder) if folders.is_checkpoint(folder) else None
         has_all = manifest and manifest.training and len(manifest.training.models) >= len(models)
-        generators = streams.all_generators(mesh.device)
-        own = streams.get_states(generators)
-        differs = mesh.host_world.broadcast_object(streams.fingerprint()) != streams.fingerprint()
+        chosen = generators.all_generators(mesh.device)
+        own = generators.get_states(chosen)
+        differs = (
+            mesh.host_world.broadcast_object(generators.fingerprint()) != generators.fingerprint()
+        )
         with _covering(engine, models if has_all else left):
             engine.load_state(folder)
         if manifest and manifest.mesh and not is_sharded(Layout.parse(manifest.layout or "")):
             # Only the main process's generators are in there. A process with its own seed keeps it.
             saved = _saved_generators(mesh, folder, engine.step)
             if states := saved or (own if differs else None):
-                streams.set_states(generators, states)
+                generators.set_states(chosen, states)
 
     def _run_save_hooks(self, engine: Engine, folder: Path) -> list[nn.Module]:
         """The models to save. A hook that has saved a model itself removes its weights."""
@@ -186,8 +189,10 @@ def _generators_file(mesh: Mesh, folder: Path) -> Path:
 
 def _save_generators(mesh: Mesh, folder: Path, step: int) -> None:
     """With tensors in place of arrays, so that loading needs to run no code."""
-    states = streams.get_states(streams.all_generators(mesh.device))
-    states = nests.map_nest(lambda v: torch.tensor(v) if isinstance(v, np.ndarray) else v, states)
+    states = generators.get_states(generators.all_generators(mesh.device))
+    states = pytree.map_leaves(
+        lambda v: torch.tensor(v) if isinstance(v, np.ndarray) else v, states
+    )
     file = _generators_file(mesh, folder)
     draft = file.with_suffix(".saving")
     torch.save({"step": step, "states": states}, draft)
@@ -198,7 +203,7 @@ def _saved_generators(mesh: Mesh, folder: Path, step: int) -> list[Any] | None:
     if not (file := _generators_file(mesh, folder)).is_file():
         return None
     saved = torch.load(file, weights_only=True)
-    if saved["step"] != step or len(saved["states"]) != len(streams.all_generators(mesh.device)):
+    if saved["step"] != step or len(saved["states"]) != len(generators.all_generators(mesh.device)):
         return None
-    states: list[Any] = nests.map_tensors(Tensor.numpy, saved["states"])
+    states: list[Any] = pytree.map_tensors(Tensor.numpy, saved["states"])
     return states

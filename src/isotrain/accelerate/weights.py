@@ -10,11 +10,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from isotrain import checkpoint
+from isotrain import checkpoint, pytree
 from isotrain.accelerate.arguments import Location
 from isotrain.accelerate.operations import whole
 from isotrain.accelerate.state import current_mesh
-from isotrain.batch import nests
 from isotrain.engine import Engine
 from isotrain.layout import Layout
 from isotrain.parallel.data.parameter import ShardedParameter
@@ -46,8 +45,8 @@ def _half_weights(module: nn.Module) -> dict[str, Any] | None:
 
 
 def with_whole_tensors(value: Any) -> Any:
-    sharded = any(isinstance(leaf, Wrapper) for leaf in nests.leaves(value))
-    return nests.map_tensors(whole, value) if sharded else value
+    sharded = any(isinstance(leaf, Wrapper) for leaf in pytree.leaves(value))
+    return pytree.map_tensors(whole, value) if sharded else value
 
 
 def save_model(engine: Engine, model: nn.Module, folder: Location, max_shard_bytes: int) -> None:

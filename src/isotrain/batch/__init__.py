@@ -1,1 +1,1 @@
-"""The global batch: its rows, its loss, its statistics and its random numbers."""
+"""Row tracking: how each tensor relates to the global batch, and that batch's loss."""

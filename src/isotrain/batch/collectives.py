@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from isotrain.batch.nests import leaves, map_nest
-from isotrain.batch.share import WHOLE, Share, set_tag, tag_of
+from isotrain.batch.states import REPLICATED, Replicated, Shard, set_state, state_of
 from isotrain.errors import IsotrainError
+from isotrain.pytree import leaves, map_leaves
 from isotrain.runtime.mesh import Mesh
 
 
@@ -56,14 +56,14 @@ class _Concatenate(torch.autograd.Function):
         return total[ctx.start : ctx.start + ctx.length], None, None
 
 
-def gather_rows(nest: Any, mesh: Mesh, filler: bool) -> Any:
+def gather_rows(nest: Any, mesh: Mesh, is_dummy: bool) -> Any:
     """Join every rank's rows of each tensor and each list of objects, in order."""
     items: list[Any] = []
-    map_nest(items.append, nest, _lists_objects)
+    map_leaves(items.append, nest, _lists_objects)
     described = [
-        (item.dtype, (*item.shape[1:],), _batches_in(item, filler))
+        (item.dtype, (*_rows_first(item).shape[1:],), _segments_in(item, is_dummy))
         if isinstance(item, Tensor) and item.ndim
-        else (item[:0] if filler and (_lists_objects(item) or _is_array(item)) else item)
+        else (item[:0] if is_dummy and (_lists_objects(item) or _is_array(item)) else item)
         for item in items
     ]
     by_rank = mesh.host_data.gather_objects(described)
@@ -76,7 +76,7 @@ def gather_rows(nest: Any, mesh: Mesh, filler: bool) -> Any:
 
     def join(item: Any) -> Any:
         cases = next(pending)
-        if isinstance(item, Tensor) and tag_of(item) is WHOLE:
+        if isinstance(item, Tensor) and isinstance(state_of(item), Replicated):
             return item
         if _lists_objects(item):
             return type(item)(entry for case in cases for entry in case)
@@ -89,20 +89,30 @@ def gather_rows(nest: Any, mesh: Mesh, filler: bool) -> Any:
             raise IsotrainError(
                 f"gather needs the same rows on every rank, but got {shapes}. Pad them."
             )
-        whole = _in_order(item, [case[2] for case in cases], mesh)
-        set_tag(whole, WHOLE)
+        whole = concatenate(_rows_first(item), [case[2] for case in cases], mesh)
+        set_state(whole := whole.movedim(0, _dim_of(item)), REPLICATED)
         return whole
 
-    return map_nest(join, nest, _lists_objects)
+    return map_leaves(join, nest, _lists_objects)
 
 
-def _batches_in(tensor: Tensor, filler: bool) -> tuple[tuple[int, bool], ...]:
-    tag = tag_of(tensor)
-    return tag.pieces(len(tensor)) if isinstance(tag, Share) else ((len(tensor), filler),)
+def _dim_of(tensor: Tensor) -> int:
+    return state.dim if isinstance(state := state_of(tensor), Shard) else 0
 
 
-def _in_order(tensor: Tensor, by_rank: list[tuple[tuple[int, bool], ...]], mesh: Mesh) -> Tensor:
-    """Every rank's rows: batch by batch, and within a batch rank by rank, without filler."""
+def _rows_first(tensor: Tensor) -> Tensor:
+    return tensor.movedim(_dim_of(tensor), 0)
+
+
+def _segments_in(tensor: Tensor, is_dummy: bool) -> tuple[tuple[int, bool], ...]:
+    if not isinstance(state := state_of(tensor), Shard):
+        return ((len(tensor), is_dummy),)
+    dummies = (segment.dummy for segment in state.all_segments())
+    return tuple(zip(state.lengths(tensor.size(state.dim)), dummies, strict=True))
+
+
+def concatenate(tensor: Tensor, by_rank: list[tuple[tuple[int, bool], ...]], mesh: Mesh) -> Tensor:
+    """Every rank's rows: segment by segment, and within each rank by rank, without dummies."""
     if len({len(batches) for batches in by_rank}) > 1:
         # Each rank joined its own rows, one by one.
         by_rank = [((sum(size for size, _ in some), all(f for _, f in some)),) for some in by_rank]

@@ -1,190 +1,121 @@
-"""Decide, for each random operation, whether it draws for rows, and draw accordingly."""
+"""Random draws while rows are followed: each row gets numbers of its own, and the rest agree."""
 
 from __future__ import annotations
 
 import functools
-import math
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
-from isotrain.batch.randomness import Randomness
-from isotrain.batch.recorder import scan
-from isotrain.batch.share import WHOLE, Share, Tag
-from isotrain.kernels import scaled_softmax
-from isotrain.sharding.wrapper import Function, Wrapper, operation_name
-from isotrain.torch_internals import tree_map_only
-
-MASKS = frozenset({"dropout", "dropout1d", "dropout2d", "dropout3d"})
-_SIZED = frozenset({"rand", "randn", "randint", "normal"})
-_LIKE = frozenset({"rand_like", "randn_like", "randint_like"})
-_IN_PLACE = frozenset(
-    """bernoulli_ cauchy_ exponential_ geometric_ log_normal_ normal_ random_
-    uniform_""".split()  # noqa: SIM905
+from isotrain.batch.mode import Args, Kwargs
+from isotrain.batch.propagation import outputs_of
+from isotrain.batch.states import (
+    DRAWN,
+    REPLICATED,
+    Replicated,
+    Shard,
+    batch_of,
+    state_of,
+    with_state_of,
 )
-_OTHERS = frozenset(
-    """alpha_dropout feature_alpha_dropout rrelu gumbel_softmax bernoulli multinomial poisson
-    binomial randperm _standard_gamma _sample_dirichlet""".split()  # noqa: SIM905
-)
-# These take as many numbers from the stream, whatever values they are given.
-_FIXED_COST = frozenset({"bernoulli", "gumbel_softmax", "multinomial", "normal"})
-RANDOM = MASKS | _SIZED | _LIKE | _IN_PLACE | _OTHERS
+from isotrain.batch.tracker import RowTracker
+from isotrain.pytree import tensors_in
+from isotrain.rng import operations
+from isotrain.runtime.lines import user_site
+from isotrain.sharding.wrapper import Function, operation_name
+from isotrain.torch_internals import in_backward
+
+# From torch 2.13, it runs a composite function with the mode on for the operations inside it.
+_REDISPATCH = getattr(torch.overrides, "redispatch_function", None)
 
 
-def is_idle(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Whether a dropout or a randomised activation draws nothing."""
-    if "dropout" in operation_name(func):
-        rate = args[1] if len(args) > 1 else kwargs.get("p")
-        return not rate or not (args[2] if len(args) > 2 else kwargs.get("training", True))
-    return kwargs.get("training") is False
+class Draws:
+    def __init__(self, tracker: RowTracker, mode: TorchFunctionMode) -> None:
+        self._tracker, self._mode, self._follow = tracker, mode, tracker.propagator.follow
+        self._phase, self._randomness = tracker.mesh.phase, tracker.randomness
 
+    def draw(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
+        tracker, is_exact = self._tracker, self._randomness.exact
+        is_idle = operations.is_idle(func, args, kwargs)
+        if self._phase.dry_run and operation_name(func) in operations.MASKS:
+            if is_exact and not is_idle:
+                tracker.effects.add("overrides")
+            # So that two runs can be compared, whatever order their rows are in.
+            return self._follow(func, args, kwargs, lambda x, *_, **__: x.clone())
+        # A layer with a generator of its own may have to repeat the draw as it is.
+        is_own = kwargs.get("generator") is not None and (in_backward() or self._randomness.in_pass)
+        if is_idle or is_own or not tracker.forks_randomness:
+            return self._follow(func, args, kwargs)
+        operands = tensors_in((*args, *kwargs.values()))
+        has_rows, batch = batch_of(operands) is not None, batch_of(operands) or tracker.batch
+        draw = operations.RandomOperation(func, args, kwargs, has_rows)
+        state = None if draw.source is None else state_of(draw.source)
+        dim, segments = draw.row_dimension(batch, has_rows), 1
+        if isinstance(state, Shard) and not draw.chooses:
+            dim, segments = state.dim, len(state.all_segments())
+        elif not has_rows and any(isinstance(state_of(x), Replicated) for x in operands):
+            dim = None
+        if is_exact or dim is None or draw.row_dimension(batch, False) is None:
+            tracker.effects.add("overrides")
 
-class Draw:
-    """One call of a random operation."""
+        def run(*_: Any, **__: Any) -> Any:
+            return draw.run(self._randomness, batch, dim, segments)
 
-    def __init__(self, func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.func, self.args, self.kwargs = func, args, kwargs
-        self.name = operation_name(func)
-        self.source = next((x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)), None)
-        self.shape = self._size() if self.source is None else tuple(self.source.shape)
-        # One choice for each row from the same weights, as diffusion picks its time steps.
-        replaces = args[2] if self.name == "multinomial" and args[2:] else kwargs.get("replacement")
-        self._chooses = bool(replaces) and len(self.shape) == 1 and not scan(args, kwargs)[0]
-        if self._chooses:
-            self.shape = (args[1] if len(args) > 1 else kwargs["num_samples"],)
+        result = self._follow(func, args, kwargs, func if self._phase.dry_run else run)
+        if not has_rows and batch is not None and batch.total is not None:
+            for output in outputs_of(draw.name, args, result):
+                if dim is None:
+                    tracker.propagator.assign(output, REPLICATED if state is REPLICATED else DRAWN)
+                elif draw.name not in operations.MASKS:
+                    tracker.propagator.assign(output, Shard(batch, dim))
+        return result
 
-    def whole(self) -> Any:
-        return self.func(*self.args, **self.kwargs)
+    def attention(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
+        rate = args[4] if len(args) > 4 else kwargs.get("dropout_p")
+        if rate and self._randomness.exact:
+            query = args[0] if args else kwargs["query"]
 
-    def row_dimension(self, share: Share | None, tag: Tag | None) -> int | None:
-        """Where the rows lie in the result, or None if it is one draw for the whole batch."""
-        shape = self.shape
-        if share is None or not shape or tag is WHOLE or isinstance(self.source, nn.Parameter):
-            return None
-        if tag is None and (self.name, shape) == ("rand", (1,)):
-            return None  # A coin toss, even on a rank that has one row.
-        if tag is None and self.name in _LIKE:
-            return None  # Shaped like something that no row went into, such as a gradient.
-        if shape[0] == share.rows:
-            return 0
-        if tag is None and self.name not in MASKS:
-            return None
-        if len(shape) > 2 and shape[1] == share.rows:
-            return 1
-        return 0 if tag is not None or shape[0] % share.rows == 0 else None
+            def dropout(weights: Tensor, rate: float) -> Any:
+                return self.draw(F.dropout, (with_state_of(query, weights), rate, True), {})
 
-    def run(self, randomness: Randomness, share: Share | None, tag: Tag | None) -> Any:
-        dim = self.row_dimension(share, tag)
-        in_pass = randomness.in_pass
-        if dim is None or share is None:
-            return randomness.draw_once(self.whole) if in_pass else self.whole()
-        fits = not in_pass and self.shape[0] == share.rows
-        if fits and (drawn := self._as_reference(share)) is not None:
-            return drawn
-        if self.kwargs.get("generator") is not None:
-            return self.whole()
-        with randomness.for_rows(share):
-            if not randomness.exact or self.shape[dim] % share.rows:
-                return self.whole()
-            return self._by_row(randomness, dim, share.rows)
+            run = functools.partial(operations.attention_with_dropout, dropout)
+            return self._follow(func, args, kwargs, run)
+        if rate and self._phase.dry_run and len(args) > 4:
+            args = (*args[:4], 0.0, *args[5:])
+        elif rate and self._phase.dry_run:
+            kwargs = {**kwargs, "dropout_p": 0.0}
+        return self._follow(func, args, kwargs)
 
-    def _as_reference(self, share: Share) -> Tensor | None:
-        """This rank's rows of the reference's own draw for the whole batch, if that can be made."""
-        total, source = share.total, self.source
-        if not total or isinstance(source, Wrapper) or "out" in self.kwargs:
-            return None
-        own = slice(share.offset, share.offset + share.rows)
-        if source is None or self.name in _LIKE or self._chooses:
-            return self._resized(0, total)[own]
-        among_rows = self.name == "multinomial" and source.ndim == 1
-        if among_rows or self.name not in _FIXED_COST | _IN_PLACE:
-            return None
+    def composite(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
+        """A function with dropout inside it, such as `multi_head_attention_forward`."""
+        if not self._randomness.exact:
+            return self._follow(func, args, kwargs)
+        if _REDISPATCH is None:
+            self._warn_of(func.__name__, "Use torch 2.13 or later.")
+            return self._follow(func, args, kwargs)
+        return self._follow(func, args, kwargs, self.looking_inside(func))
 
-        def padded(tensor: Tensor) -> Tensor:
-            if tensor.ndim != source.ndim or len(tensor) != share.rows:
-                return tensor
-            places = torch.arange(total, device=tensor.device) - share.offset
-            return tensor[places.clamp(0, share.rows - 1)]
+    def looking_inside(self, func: Function) -> Function:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            assert _REDISPATCH is not None
+            with self._mode:
+                return _REDISPATCH(func, (), args, kwargs)
 
-        args, kwargs = tree_map_only(Tensor, padded, (self.args, self.kwargs))
-        drawn: Tensor = self.func(*args, **kwargs)[own]
-        return source.copy_(drawn) if self.name in _IN_PLACE else drawn
+        return run if self._randomness.exact and _REDISPATCH is not None else func
 
-    def _by_row(self, randomness: Randomness, dim: int, rows: int) -> Any:
-        length = self.shape[dim] // rows
-        source = self.source
-        if source is None or self.name in _LIKE or self._chooses:
-            parts = randomness.draw_by_row(lambda _: self._resized(dim, length), rows)
-            return torch.cat(parts, dim)
-        if self.name in MASKS or self.name in _IN_PLACE:
-            parts = randomness.draw_by_row(lambda _: self._resized(dim, length), rows)
-            noise = torch.cat(parts, dim)
-            if self.name in _IN_PLACE:
-                return source.copy_(noise)
-            return source.mul_(noise) if self.kwargs.get("inplace") else source * noise
+    def recurrent(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
+        rate = next((arg for arg in args if isinstance(arg, float)), 0)
+        if rate and self._randomness.exact and torch.is_grad_enabled():
+            remedy = "Stack single layers with nn.Dropout between them."
+            self._warn_of("the recurrent layer", remedy)
+        return self._follow(func, args, kwargs)
 
-        def on_row(row: int) -> Tensor:
-            def cut(tensor: Tensor) -> Tensor:
-                has_rows = tensor.shape[: dim + 1] == self.shape[: dim + 1]
-                return tensor.narrow(dim, row * length, length) if has_rows else tensor
-
-            args, kwargs = tree_map_only(Tensor, cut, (self.args, self.kwargs))
-            return self.func(*args, **kwargs)  # type: ignore[no-any-return]
-
-        return torch.cat(randomness.draw_by_row(on_row, rows), dim)
-
-    def _size_position(self) -> int | None:
-        return next((i for i, arg in enumerate(self.args) if isinstance(arg, Sequence)), None)
-
-    def _size(self) -> tuple[int, ...]:
-        if self.name not in _SIZED:
-            return ()
-        position = self._size_position()
-        return tuple(
-            self.kwargs.get("size", self.args if position is None else self.args[position])
+    def _warn_of(self, layer: str, remedy: str) -> None:
+        self._tracker.warn(
+            f"dropout in {layer}",
+            f"exact_random cannot reach the dropout inside {layer} at {user_site()}, so it differs "
+            f"between layouts. {remedy}",
         )
-
-    def _resized(self, dim: int, length: int) -> Tensor:
-        """The same draw at another size; for dropout, its mask."""
-        shape = (*self.shape[:dim], length, *self.shape[dim + 1 :])
-        args, kwargs, source = list(self.args), dict(self.kwargs), self.source
-        if self._chooses and len(args) > 1:
-            args[1] = length
-        elif self._chooses:
-            kwargs["num_samples"] = length
-        elif source is not None:
-            ones = torch.ones(shape, dtype=source.dtype, device=source.device)
-            args, kwargs = tree_map_only(
-                Tensor, lambda t: ones if t is source else t, (args, kwargs)
-            )
-        elif "size" in kwargs:
-            kwargs["size"] = shape
-        elif (position := self._size_position()) is not None:
-            args[position] = shape
-        else:
-            args = [shape]
-        return self.func(*args, **kwargs)  # type: ignore[no-any-return]
-
-
-def attention_with_dropout(
-    dropout: Callable[[Function, tuple[Any, ...], dict[str, Any]], Tensor],
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Tensor:
-    """Attention spelled out, because the fused kernels draw their own masks."""
-    if enable_gqa:
-        repeat = functools.partial(torch.repeat_interleave, repeats=query.size(-3) // key.size(-3))
-        key, value = repeat(key, dim=-3), repeat(value, dim=-3)
-    scores = query @ key.transpose(-2, -1)
-    weights = scaled_softmax(scores, scale or 1 / math.sqrt(query.size(-1)), attn_mask, is_causal)
-    dropped = dropout(F.dropout, (weights,), {"p": dropout_p, "training": True})
-    return dropped.to(value.dtype) @ value

@@ -1,30 +1,46 @@
 """A loss as a formula over sums and means of rows, which can be evaluated for the global batch.
 
-`0.5 * cross_entropy(...) + x.sum()` is two `Term`s joined by two `Step`s. A term's total and count
-add up over ranks and micro-batches; the steps are then replayed on the global values.
+`0.5 * cross_entropy(...) + x.sum()` is two `Term`s, with two operations applied. A term's total and
+count add up over ranks and micro-batches; the operations are then replayed on the global values.
 """
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from isotrain.batch.share import Share, Tag, set_tag, tag_of
+from isotrain.batch.states import Cause, RowState, set_state, state_of
+from isotrain.runtime.lines import Site
+from isotrain.sharding.batch import BatchShard
 from isotrain.sharding.wrapper import Function, operation_name
 from isotrain.torch_internals import sequence_number, tree_leaves, tree_map_only, version
 
-# rows: a reduction over rows. shared: a value that no row went into, such as an L2 penalty.
-# divisor: a number that a sum was divided by. unknown: some other function of the rows.
-Kind = Literal["rows", "shared", "divisor", "unknown"]
+# rows: a reduction over rows. replicated: computed from the whole batch. untraced: no row was seen
+# to go into it, as in an L2 penalty. divisor: a number that a sum was divided by.
+Kind = Literal["rows", "replicated", "untraced", "divisor"]
 
 _LINEAR = frozenset(
-    "add sub rsub mul div neg to float double clone squeeze view reshape sum mean".split()  # noqa: SIM905
+    "add sub rsub mul neg to float double clone squeeze view reshape sum mean stack".split()  # noqa: SIM905
 )
+
+
+class Divisor(NamedTuple):
+    """A Python number on one rank or in one micro-batch, which may count its rows or tokens."""
+
+    number: float
+    looks_like_count: bool
+    is_certain: bool
+
+
+def adds_up(divisors: Iterable[Divisor]) -> bool:
+    """Whether these are counts of a global one. If not, they are one constant."""
+    numbers, likely, _ = zip(*divisors, strict=True)
+    return len(set(numbers)) > 1 or all(likely)
 
 
 @dataclass(eq=False)
@@ -35,14 +51,14 @@ class Term:
     total: Tensor
     count: Tensor | float | None
     dtype: torch.dtype
-    site: str
-    share: Share | None = None
-    # The shape that was reduced; for a divisor, its value and whether that looks like a count.
+    site: Site
+    batch: BatchShard | None = None
+    causes: tuple[Cause, ...] = ()
+    # The shape that was reduced.
     reduced: tuple[int, ...] = ()
-    number: float = 0
-    counts_rows: bool = False
-    # Whether the dimension that was reduced is known to be the rows', and is not just likely.
-    surely_rows: bool = False
+    divisors: tuple[Divisor, ...] = ()
+    # The `if` on this rank's rows that it may stand under.
+    guard: Site | None = None
 
     size = 1
 
@@ -51,11 +67,13 @@ class Term:
         return dataclasses.replace(self, total=function(self.total), count=count)
 
     def local_value(self) -> Tensor:
-        return (self.total if self.count is None else self.total / self.count).to(self.dtype)
+        if self.count is None or (self.divisors and adds_up(self.divisors)):
+            return self.total.to(self.dtype)
+        return (self.total / self.count).to(self.dtype)
 
 
 @dataclass(eq=False)
-class Step:
+class Applied:
     """Output `pick` of `func`, called on arguments in which formulas stand for tensors."""
 
     func: Function
@@ -63,29 +81,36 @@ class Step:
     pick: int | None = None
 
     def __post_init__(self) -> None:
-        self.operands = [x for x in tree_leaves(self.arguments) if isinstance(x, Term | Step)]
+        self.operands = [x for x in tree_leaves(self.arguments) if isinstance(x, Term | Applied)]
         self.size: int = 1 + sum(operand.size for operand in self.operands)
 
 
-Formula = Term | Step
+Formula = Term | Applied
 
 
 @dataclass(eq=False)
-class Derived(Tag):
-    """The tag of a tensor that a formula describes, as long as nothing unseen has changed it."""
+class Partial(RowState):
+    """The state of a tensor that a formula describes, as long as nothing unseen has changed it."""
 
     formula: Formula
     stamp: tuple[int, int]
 
+    @property
+    def batch(self) -> BatchShard:
+        return next((term.batch for term in terms_of(self.formula) if term.batch), BatchShard(1))
+
+    def carried_to(self, source: Tensor, copy: Tensor) -> RowState:
+        return Partial(self.formula, _stamp(copy)) if self.stamp == _stamp(source) else self
+
 
 def attach(tensor: Tensor, formula: Formula) -> Tensor:
-    set_tag(tensor, Derived(formula, _stamp(tensor)))
+    set_state(tensor, Partial(formula, _stamp(tensor)))
     return tensor
 
 
 def formula_of(tensor: Tensor) -> Formula | None:
-    tag = tag_of(tensor)
-    return tag.formula if isinstance(tag, Derived) and tag.stamp == _stamp(tensor) else None
+    state = state_of(tensor)
+    return state.formula if isinstance(state, Partial) and state.stamp == _stamp(tensor) else None
 
 
 def _stamp(tensor: Tensor) -> tuple[int, int]:
@@ -109,24 +134,28 @@ def fold(formula: Formula, on_term: Callable[[Term], Any], on_step: Callable[...
         elif missing := [operand for operand in node.operands if operand not in done]:
             stack += reversed(missing)
         else:
-            arguments = tree_map_only((Term, Step), done.__getitem__, node.arguments)
+            arguments = tree_map_only((Term, Applied), done.__getitem__, node.arguments)
             done[node] = on_step(node, *arguments)
     return done[formula]
 
 
 def terms_of(formula: Formula) -> list[Term]:
+    if isinstance(formula, Term):
+        return [formula]
     found: list[Term] = []
     fold(formula, found.append, lambda *_: None)
     return found
 
 
 def replace_terms(formula: Formula, replace: Callable[[Term], Formula]) -> Formula:
-    rebuilt: Formula = fold(formula, replace, lambda s, *arguments: Step(s.func, arguments, s.pick))
+    rebuilt: Formula = fold(
+        formula, replace, lambda s, *arguments: Applied(s.func, arguments, s.pick)
+    )
     return rebuilt
 
 
 def evaluate(formula: Formula, values: Mapping[Term, Tensor]) -> Tensor:
-    def replay(step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    def replay(step: Applied, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
         if operation_name(step.func).endswith("_"):
             step.func(target := args[0].clone(), *args[1:], **kwargs)
             return target  # type: ignore[no-any-return]
@@ -140,21 +169,44 @@ def evaluate(formula: Formula, values: Mapping[Term, Tensor]) -> Tensor:
 def describe(formula: Formula) -> str:
     """The steps and their constants as text, to compare between ranks."""
 
-    def text(step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+    def text(step: Applied, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
         constants = [x for x in tree_leaves((args, kwargs)) if not isinstance(x, torch.device)]
         return f"{operation_name(step.func)}({','.join(map(str, constants))})"
 
     return str(fold(formula, lambda term: term.kind, text))
 
 
+def is_linear(formula: Formula, varies: Callable[[Term], bool]) -> bool:
+    """Whether the formula is linear in the terms that vary, with the others held constant."""
+
+    def degree(step: Applied, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Degree:
+        name = operation_name(step.func).removesuffix("_")
+        degrees = [x.value for x in tree_leaves((args, kwargs)) if isinstance(x, _Degree)]
+        if name == "div":
+            below = args[0] if "__r" in step.func.__name__ else args[1]
+            name = "mul" if not (isinstance(below, _Degree) and below.value) else ""
+        most = sum(degrees) if name == "mul" else max(degrees)
+        return _Degree(most if name in _LINEAR else 2 * most)
+
+    return bool(fold(formula, lambda term: _Degree(int(varies(term))), degree).value < 2)
+
+
+@dataclass
+class _Degree:
+    value: int
+
+
+def is_plain_sum(formula: Formula) -> bool:
+    """Whether the ranks' values add up to the global one, apart from a constant."""
+    terms = terms_of(formula)
+    counted = any(
+        term.divisors or (term.kind == "rows" and term.count is not None) for term in terms
+    )
+    return not counted and is_linear(formula, lambda term: term.kind == "rows")
+
+
 def is_scaled_term(formula: Formula) -> bool:
     """Whether the formula is `a × term + b` for one scalar term and constants `a` and `b`."""
-    while isinstance(formula, Step):
-        name = operation_name(formula.func).removesuffix("_")
-        divides_by_it = name == "div" and (
-            "__r" in formula.func.__name__ or formula.arguments[0][0] is not formula.operands[0]
-        )
-        if name not in _LINEAR or len(formula.operands) != 1 or divides_by_it:
-            return False
-        formula = formula.operands[0]
-    return formula.total.ndim == 0 and formula.kind != "divisor"
+    first, *others = terms_of(formula)
+    is_one = not others and first.total.ndim == 0 and first.kind != "divisor"
+    return is_one and is_linear(formula, lambda _: True)

@@ -4,8 +4,9 @@ import functools
 import logging
 import os
 import warnings
+import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -37,15 +38,15 @@ class Checkpointer:
     Every rank makes every call, except a save with `alone`, which involves no other rank.
     """
 
-    def __init__(self, mesh: Mesh) -> None:
-        self._mesh = mesh
+    def __init__(self, mesh: Mesh, is_trial: bool = False) -> None:
+        self._mesh, self._is_trial = mesh, is_trial
         self._run = Run(mesh)
         self.models = self._run.models
         self.optimizers = self._run.optimizers
         self.loaded_step: int | None = None
-        self.is_accumulating: Callable[[], bool] = lambda: False
         self._background = saving.Background()
         self._preemption = Preemption()
+        weakref.finalize(self, self._preemption.stop).atexit = False
         self._root: Path | None = None
         # The roots that were saved to, each with its last `keep`, and those that a restart tries.
         self._keeps: dict[Path, int | None] = {}
@@ -115,6 +116,14 @@ class Checkpointer:
         """Finish a background save, and raise if it failed."""
         self._background.wait()
 
+    def close(self) -> None:
+        self._preemption.stop()
+        try:
+            self._background.close()
+        finally:
+            for held in (self.models, self.optimizers, self._run.registered):
+                held.clear()
+
     def at_step_boundary(self, step: int) -> None:
         """If any rank has had SIGTERM, save to the root that the job named, and exit."""
         if self._root is None or not self._any_rank_terminated():
@@ -163,9 +172,14 @@ class Checkpointer:
     def _save(
         self, folder: Path, step: int, keep: int | None, blocking: bool, group: Group
     ) -> None:
+        if self._is_trial:
+            folder.mkdir(parents=True, exist_ok=True)
+            return
         self.wait()
         folder, doing = folder.absolute(), f"Saving {folder}"
-        if self.is_accumulating():
+        groups = (group for live in self.optimizers for group in live.optimizer.param_groups)
+        gradients = (p.grad for group in groups for p in group["params"])
+        if self._mesh.phase.latest == "backward" and any(g is not None for g in gradients):
             self._warn(
                 "accumulating",
                 f"{folder} is saved between a backward pass and its optimizer step. Gradients are "

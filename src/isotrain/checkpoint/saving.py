@@ -89,6 +89,10 @@ class Background:
         if failure is not None:
             raise IsotrainError(f"The last background save failed. {failure}") from failure
 
+    def close(self) -> None:
+        atexit.unregister(self._fail_at_exit)
+        self.wait()
+
     def _fail_at_exit(self) -> None:
         if self._failure is not None and os.getpid() == self._process:
             print(f"The last background save failed. {self._failure}", file=sys.stderr)

@@ -11,8 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from isotrain import models
-from isotrain.batch import nests
+from isotrain import models, pytree
 from isotrain.config.syntax import read_text
 from isotrain.errors import InputError, suggest
 from isotrain.extras import require
@@ -46,7 +45,7 @@ class Source:
             batch = _guess_batch(model, length)
         elif length is not None:
             raise InputError(f"{self.text} returns its own batch, so leave --seq out.")
-        sample = Sample.of(nests.map_tensors(_with_values, batch), rows)
+        sample = Sample.of(pytree.map_tensors(_with_values, batch), rows)
         if length is not None and sample.tokens is None:
             raise InputError(f"{self.text} takes images, so leave --seq out.")
         return model, sample

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from isotrain.batch import nests
+from isotrain import pytree
 from isotrain.engine import Engine
 from isotrain.planner.sample import Loss, Sample
 from isotrain.planner.workload import STEPPERS, Stepper
@@ -81,7 +81,7 @@ class Trial:
         loader = DataLoader(
             range(self.sample.rows),  # type: ignore[arg-type,var-annotated]
             self.sample.rows,
-            collate_fn=lambda rows: nests.map_tensors(
+            collate_fn=lambda rows: pytree.map_tensors(
                 torch.Tensor.contiguous, self.sample.with_rows(len(rows))
             ),
         )

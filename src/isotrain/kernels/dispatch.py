@@ -13,6 +13,7 @@ from torch.overrides import handle_torch_function, has_torch_function
 from isotrain.torch_internals import (
     function_modes,
     in_transform,
+    is_default_device_mode,
     overrides_functions,
     without_autocast,
     without_overrides,
@@ -42,8 +43,7 @@ def _suits_kernels(kind: type) -> bool:
 
 
 def _takes_kernels_whole(observer: object) -> bool:
-    is_default_device = type(observer).__name__ == "DeviceContext"
-    return is_default_device or getattr(observer, "takes_kernels_whole", False)
+    return is_default_device_mode(observer) or getattr(observer, "takes_kernels_whole", False)
 
 
 def kernel_for(

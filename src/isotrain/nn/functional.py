@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
+_PLAIN = torch.empty(0, device="meta")
+
 
 def batch_mean(values: Tensor) -> Tensor:
     """The mean over dimension 0, which runs over the tokens of the global batch."""
@@ -23,6 +25,14 @@ def batch_counts(counts: Tensor) -> tuple[Tensor, Tensor]:
     if has_torch_function((counts,)):
         return handle_torch_function(batch_counts, (counts,), counts)
     return torch.zeros_like(counts), counts
+
+
+def route_tokens(route: Callable[..., Tensor], tokens: Tensor, *others: Tensor | None) -> Tensor:
+    """`route(tokens, choices, gates, ...)`, which gives each token a result of its own."""
+    # Only function modes are asked: tensor subclasses follow the operations inside.
+    if has_torch_function((_PLAIN,)):
+        return handle_torch_function(route_tokens, (), route, tokens, *others)
+    return route(tokens, *others)
 
 
 def run_experts(

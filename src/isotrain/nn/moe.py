@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from isotrain.errors import InputError
-from isotrain.nn.functional import batch_counts, batch_mean, run_experts
+from isotrain.nn.functional import batch_counts, batch_mean, route_tokens, run_experts
 
 
 class MoE(nn.Module):
@@ -63,20 +63,30 @@ class MoE(nn.Module):
         shares = totals.sum(0).to(gates.dtype) / totals.sum()
         balance = experts * (batch_mean(probabilities) * shares).sum()
 
+        room = None
         if self.capacity_factor is not None:
-            ahead = totals.cumsum(0) - totals + earlier
-            fair_share = totals.sum().double() * self.capacity_factor / experts
+            # As a tensor, the number of experts cannot be taken for a count of rows.
+            divisor = totals.new_full((1,), experts)
+            fair_share = totals.sum().double() * self.capacity_factor / divisor
             capacity = fair_share.ceil().clamp(min=self.min_capacity)
-            chosen = chosen & (chosen.cumsum(1) + ahead.unsqueeze(1) <= capacity)
-            choices = torch.where(chosen.any(-1), choices, experts)
+            room = capacity - (totals.cumsum(0) - totals + earlier)
+        mixed = route_tokens(self._route, tokens, choices, gates, chosen, room)
+        return mixed.view_as(x), balance
 
+    def _route(
+        self, tokens: Tensor, choices: Tensor, gates: Tensor, chosen: Tensor, room: Tensor | None
+    ) -> Tensor:
+        """`room` is what each expert has left for each choice, after the rows before these."""
+        if room is not None:
+            chosen = chosen & (chosen.cumsum(1) <= room.unsqueeze(1))
+            choices = torch.where(chosen.any(-1), choices, chosen.size(-1))
         counts = _on_host(chosen.sum((0, 1)), choices.numel())
         order = choices.flatten().argsort(stable=True)[: sum(counts)]
         results = self.experts(tokens[order % max(len(tokens), 1)], counts)
         # A slot for each choice keeps the sum free of atomic additions, and so repeatable.
-        slots = results.new_zeros(choices.numel(), x.shape[-1]).index_copy(0, order, results)
-        mixed = (slots.unflatten(0, choices.shape) * gates.to(slots.dtype).unsqueeze(-1)).sum(0)
-        return mixed.view(x.shape), balance
+        slots = results.new_zeros(choices.numel(), tokens.shape[-1]).index_copy(0, order, results)
+        weighted: Tensor = slots.unflatten(0, choices.shape) * gates.to(slots.dtype).unsqueeze(-1)
+        return weighted.sum(0)
 
     def extra_repr(self) -> str:
         return f"top_k={self.top_k}, capacity_factor={self.capacity_factor}"

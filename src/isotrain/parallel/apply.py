@@ -5,124 +5,131 @@ from __future__ import annotations
 import functools
 import types
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn, optim
+from torch import nn, optim
 
-from isotrain.batch.context import GlobalBatch
-from isotrain.batch.watcher import watch
 from isotrain.errors import InputError, IsotrainError
+from isotrain.nn.replacement import restore_forward
+from isotrain.observer import NOBODY
 from isotrain.parallel import materialize
+from isotrain.parallel.bare import Bare, Followed
 from isotrain.parallel.blocks import find_blocks
 from isotrain.parallel.compiling import can_compile, compile_forward
 from isotrain.parallel.data.optimizer import ParallelOptimizer
-from isotrain.parallel.data.reducer import Reducer
+from isotrain.parallel.data.reducer import is_stored
 from isotrain.parallel.data.residency import Unit
 from isotrain.parallel.data.rounded import gathers_rounded
 from isotrain.parallel.data.slots import Slot
-from isotrain.parallel.data.store import Store, from_first_rank, is_plain, is_stored
+from isotrain.parallel.data.store import from_first_rank
 from isotrain.parallel.expert import ExpertParallel
 from isotrain.parallel.fusion import fuse
 from isotrain.parallel.huggingface import drop_hub_kernels
 from isotrain.parallel.intercept import Forward, intercept
-from isotrain.parallel.model import ParallelModel, Site
+from isotrain.parallel.model import ParallelModel, ParameterSwap
 from isotrain.parallel.pipeline.block import StagedBlock
-from isotrain.parallel.pipeline.pipeline import Pipeline
 from isotrain.parallel.pipeline.stages import Stages
 from isotrain.parallel.recompute import recompute
-from isotrain.precision.policy import Policy
+from isotrain.parallel.step import Step
 from isotrain.sharding.regions import whole_region
-from isotrain.torch_internals import swap_contents
+from isotrain.torch_internals import swap_contents, without_modes
 
 if TYPE_CHECKING:
     from isotrain.parallel.tensor import TensorParallel
 
 
 class Parallelism:
-    """All that one Engine has prepared. One plain process has no store, and costs nothing."""
+    """Wraps what one Engine prepares, so that it runs through that Engine's `Step`."""
 
-    def __init__(
-        self, batch: GlobalBatch, policy: Policy, compiles: bool, fuses: bool | None = None
-    ) -> None:
-        self.compiles = compiles
-        self.batch, self.mesh, self.policy = batch, batch.mesh, policy
-        layout = self.mesh.layout
-        self.store = Store(self.mesh) if policy.needs_store or not is_plain(layout) else None
+    def __init__(self, step: Step, compiles: bool, fuses: bool | None = None) -> None:
+        self.step, self.compiles = step, compiles
+        self.tracker, self.mesh, self.policy = step.tracker, step.mesh, step.policy
+        self.store, self.pipeline, self.models = step.store, step.pipeline, step.models
         self.fuses = self.store is not None if fuses is None else fuses
-        self.reducer = Reducer(self.store, batch.warn, policy) if self.store else None
-        self.pipeline = Pipeline(batch, self.store) if self.store and layout.pp > 1 else None
-        self.models: list[ParallelModel] = []
-        self.optimizers: list[ParallelOptimizer] = []
-        self.step = 0
-        self.closure_losses: list[Tensor] | None = None
-        # Called between one optimizer step and the next forward pass.
-        self.on_step_boundary: Callable[[int], None] = lambda step: None
-        self.at_boundary = False
-        # Whether there has been a backward pass since the latest optimizer step, taken or skipped.
-        self.awaits_step = False
-        self._tensor: list[TensorParallel] = []
-        self._communicating = 0
-        self._host_model = self.mesh.along("control", *self.mesh.model_axes, host=True)
-        if self.store is not None:
-            batch.before_autograd = self.store.residency.pin
+        self._undo = ExitStack()
+
+    def close(self) -> None:
+        """Take off all that was put on the models and the optimizers. Shards stay shards."""
+        self._undo.close()
+        if self.step.reducer is not None:
+            self.step.reducer.close()
 
     def add_model(self, model: nn.Module, overrides: Mapping[str, str] | None) -> ParallelModel:
         mesh, layout = self.mesh, self.mesh.layout
-        prepared, blocks = ParallelModel(model, self), find_blocks(model)
+        prepared, blocks = ParallelModel(model, mesh, self.store, self.compiles), find_blocks(model)
         self._check_model(model, blocks)
         drop_hub_kernels(model)
-        if not self.models and self.batch.exact:
-            self.batch.randomness.align(mesh.host_world)
+        if not self.models and self.tracker.is_global:
+            self.tracker.randomness.align(mesh.host_world)
 
         # Decide where everything goes.
         tensor = self._plan_tensor(prepared, overrides)
-        compiles = self.compiles and can_compile(self.batch)
+        compiles = self.compiles and can_compile(mesh.device, self.tracker.warn)
         if self.fuses:
             # The compiler generates kernels of its own.
             fuse(model, leave=(blocks.values() or [model]) if compiles else ())
         halved = self.policy.adapt(model)
         rounded = self.policy.rounded(model) if gathers_rounded(layout) and not compiles else {}
         stages = Stages(model, blocks, layout)
-        experts = ExpertParallel(model, self.batch, self.store) if self.store else None
+        experts = ExpertParallel(model, self.tracker, self.store) if self.store else None
 
         # Move it there.
         blank = materialize.blank_modules(model)
         if blank:
-            self.batch.randomness.align(mesh.host_world)
+            self.tracker.randomness.align(mesh.host_world)
         self._place(model, blocks, tensor, stages, experts, halved, rounded)
         if blank:
             materialize.initialise(model, blank)
             prepared.unset = materialize.still_unset(model, mesh)
 
-        for module in model.modules() if self.store else ():
-            if isinstance(module, nn.RNNBase):
-                # cuDNN would move the weights out of their buckets.
-                vars(module)["flatten_parameters"] = tuple
+        if self.step.reducer is not None:
+            self.step.reducer.watch_new_parameters()
+        self._adapt_layers(model)
 
         # Wrap each forward, from the inside out.
         if self.pipeline is not None:
             self.pipeline.add_model(model, stages)
         in_experts = experts.apply() if experts else set()
-        if compiles and not blocks:
-            compile_forward(model, self.batch)
         for name, block in blocks.items():
             self._wrap_block(name, block, tensor, stages, in_experts, compiles)
+        if not blocks:
+            self._follow_rows(model, compiles)
+        elif self.tracker.is_active:
+            intercept(model, Followed(model, self.tracker, can_probe=self.pipeline is None))
         if self.store is not None:
             inside = {module for block in blocks.values() for module in block.modules()}
             outside = [module for module in model.modules() if module not in inside | in_experts]
             outside += [module for module in stages.outside if module in inside]
-            site = Site(outside, self.store, show=self.pipeline is None)
-            prepared.site = site if site.is_needed else None
+            outer = ParameterSwap(outside, self.store, show=self.pipeline is None)
+            prepared.outer = outer if outer.is_needed else None
         changes_blocks = compiles or layout.recompute != "none"
-        if self.store or self.batch.watched or prepared.unset or changes_blocks:
-            intercept(model, prepared.around)
+        if self.store or self.tracker.is_active or prepared.unset or changes_blocks:
+            intercept(model, functools.partial(self.step.forward, prepared))
         if self.policy.is_mixed:
             intercept(model, self.policy.run_model)
-        self.batch.add_model(model)
+        self.tracker.add_model(model)
         self.models.append(prepared)
         return prepared
+
+    def _adapt_layers(self, model: nn.Module) -> None:
+        for module in model.modules():
+            if isinstance(module, nn.RNNBase) and self.store is not None:
+                # cuDNN would move the weights out of their buckets.
+                self._set(module, "flatten_parameters", tuple)
+            if isinstance(module, nn.SyncBatchNorm) and self.tracker.over_ranks:
+                # The global batch's statistics come through F.batch_norm.
+                self._set(module, "forward", types.MethodType(nn.BatchNorm1d.forward, module))
+            self._undo.callback(restore_forward, module)
+
+    def _set(self, owner: object, name: str, value: Any) -> None:
+        attributes = vars(owner)
+        self._undo.callback(
+            attributes.update, {name: attributes[name]} if name in attributes else {}
+        )
+        self._undo.callback(attributes.pop, name, None)
+        attributes[name] = value
 
     def _check_model(self, model: nn.Module, blocks: dict[str, nn.Module]) -> None:
         names = [name for name, p in model.named_parameters() if nn.parameter.is_lazy(p)]
@@ -140,10 +147,7 @@ class Parallelism:
                     f"{name!r} also belongs to a model that is already prepared. Put both in "
                     "one module and prepare that, or use a layout without tp, cp and pp."
                 )
-        for name, module in model.named_modules() if self.batch.watched else ():
-            if isinstance(module, nn.SyncBatchNorm) and self.batch.over_ranks:
-                # The global batch's statistics come through F.batch_norm.
-                vars(module)["forward"] = types.MethodType(nn.BatchNorm1d.forward, module)
+        for name, module in model.named_modules() if self.tracker.is_active else ():
             if isinstance(module, nn.Embedding | nn.EmbeddingBag) and (
                 module.max_norm or module.scale_grad_by_freq
             ):
@@ -154,7 +158,7 @@ class Parallelism:
         if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
             raise InputError(f"Pass the model itself to prepare, not a {type(model).__name__}.")
         if self.mesh.layout.recompute != "none" and not blocks:
-            self.batch.warn(
+            self.tracker.warn(
                 "recompute",
                 f"recompute has no effect on {type(model).__name__}, which has no blocks.",
             )
@@ -172,11 +176,8 @@ class Parallelism:
         prepared.plan = infer_plan(prepared.module, overrides)
         if layout.tp == layout.cp == 1:
             return None
-        tensor = TensorParallel(prepared.module, self.mesh, prepared.plan)
-        # A pipeline's stages are at different points, so their ranks cannot meet.
-        tensor.inside_model = layout.pp > 1
-        self._tensor.append(tensor)
-        return tensor
+        prepared.tensor = TensorParallel(prepared.module, self.mesh, prepared.plan)
+        return prepared.tensor
 
     def _place(
         self,
@@ -220,12 +221,18 @@ class Parallelism:
                 slots.append(Slot(names[id(p)], p, *where))
             return slots
 
-        store.add(
-            slots_of(p for module in stages.outside for p in module.parameters(recurse=False))
-        )
+        outside = (p for module in stages.outside for p in module.parameters(recurse=False))
+        store.add(slots_of(outside), lender=self.pipeline)
         previous: Unit | None = None
         for block in blocks.values():
-            previous = store.add(slots_of(block.parameters()), previous) or previous
+            previous = store.add(slots_of(block.parameters()), previous, self.pipeline) or previous
+
+    def _follow_rows(self, module: nn.Module, compiles: bool) -> None:
+        compiled = compile_forward(module, self.mesh.layout) if compiles else None
+        if self.tracker.is_active:
+            intercept(module, Bare(module, self.tracker, compiled))
+        elif compiled is not None:
+            intercept(module, lambda _, args, kwargs: compiled(*args, **kwargs))
 
     def _wrap_block(
         self,
@@ -236,20 +243,21 @@ class Parallelism:
         in_experts: set[nn.Module],
         compiles: bool,
     ) -> None:
-        layout, randomness = self.mesh.layout, self.batch.randomness
+        """From the inside out: row tracking and compiling, the parameter swap, recomputation,
+        unsharding (zero=3), the tensor placement, the pipeline stage, and the random seed."""
+        layout, randomness = self.mesh.layout, self.tracker.randomness
         staged = None
         if self.pipeline is not None and self.store is not None:
             stage = stages.of_block[name]
-            staged = StagedBlock(name, block, stage, self.pipeline, self.batch, self.store)
-        if compiles:
-            compile_forward(block, self.batch)
-        shown = self.store and Site(set(block.modules()) - in_experts, self.store)
-        if shown and shown.is_needed:
-            intercept(block, shown.shown)
+            staged = StagedBlock(name, block, stage, self.pipeline, self.tracker, self.store)
+        self._follow_rows(block, compiles)
+        own = self.store and ParameterSwap(set(block.modules()) - in_experts, self.store)
+        if own and own.is_needed:
+            intercept(block, own.swapped)
         if layout.recompute != "none":
             recompute(block, layout.recompute)
-        if self.store and (held := Site(block.modules(), self.store, show=False)).units:
-            intercept(block, held.held)
+        if self.store and (every := ParameterSwap(block.modules(), self.store, show=False)).units:
+            intercept(block, every.unsharded)
         if tensor is not None:
 
             def split(forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -268,121 +276,46 @@ class Parallelism:
             intercept(block, seeded)
 
     def add_optimizer(self, optimizer: optim.Optimizer) -> ParallelOptimizer:
-        prepared = ParallelOptimizer(optimizer, self)
-        self.optimizers.append(prepared)
+        step = self.step
+        prepared = ParallelOptimizer(optimizer, self.store, self.policy, self.parameter_names)
+        step.optimizers.append(prepared)
         if self.store is not None:
             # They join the store at the first backward pass, unless a model claims them first.
             for p in prepared.all_parameters():
                 if self.store.slot_of(p) is None and not p.is_meta:
                     p.data = from_first_rank(p, self.mesh)
+            self._set(optimizer, "zero_grad", _without_modes(optimizer.zero_grad))
         prepared.move_to(self.mesh.device)
-        return prepared
+        if self.store is None and step.observer is NOBODY:
+            hook = optimizer.register_step_post_hook(lambda *_: step.after_update(prepared))
+            self._undo.callback(hook.remove)
+            return prepared
 
-    def adopt_loose_parameters(self) -> None:
-        if self.store is None:
-            return
-        everything = (p for optimizer in self.optimizers for p in optimizer.all_parameters())
-        loose = {id(p): p for p in everything if self.store.slot_of(p) is None}
-        if loose:
-            layout = self.mesh.layout
-            if not self.models and (layout.zero == 3 or layout.model_ranks > 1):
-                self.batch.warn(
-                    "no model",
-                    f"No model was prepared, so the layout '{layout}' leaves every weight whole. "
-                    "Pass the model to engine.prepare.",
-                )
-            self.mesh.rollcall.meet("backward")
-            self.store.add_loose(list(loose.values()), tuple(range(layout.pp)))  # type: ignore[arg-type]
-        self.store.shard_gradients(
-            (p, o.shards) for o in self.optimizers for p in o.all_parameters()
-        )
+        @functools.wraps(optimizer.step)
+        def update(_: optim.Optimizer, closure: Any = None, **kwargs: Any) -> Any:
+            return step.update(prepared, closure, **kwargs)
+
+        # A bound method, which is what schedulers expect to find and wrap.
+        self._set(optimizer, "step", types.MethodType(update, optimizer))
+        return prepared
 
     def parameter_names(self) -> dict[int, str]:
         names: dict[int, str] = {}
         for number, model in enumerate(self.models):
             for name, parameter in model.module.named_parameters():
                 names.setdefault(id(parameter), f"model_{number}/{name}" if number else name)
-        for number, optimizer in enumerate(self.optimizers):
+        for number, optimizer in enumerate(self.step.optimizers):
             loose = [p for p in optimizer.all_parameters() if id(p) not in names]
             names.update({id(p): f"optimizer_{number}/{place}" for place, p in enumerate(loose)})
         return names
 
-    def entering_model(self) -> bool:
-        """Get ready for a forward pass. Returns whether all the model's ranks run it together."""
-        if self.store is None or self.store.in_forward:
-            return False
-        if not self.batch.loaded and torch.is_grad_enabled():
-            self.between_steps()
-        self.store.refresh()
-        if self.pipeline is not None and self.pipeline.scheduled:
-            return False
-        self.mesh.rollcall.meet_model("the model's forward pass")
-        self.batch.randomness.align(self._host_model)
-        return True
 
-    def leaving_model(self) -> None:
-        if self.store is not None and not self.store.in_forward and not torch.is_grad_enabled():
-            self.store.residency.drop_spares()
+def _without_modes(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a loop over every parameter, in which no row can take part."""
 
-    def align_model_ranks(self) -> None:
-        self.batch.randomness.align(self._host_model)
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with without_modes():
+            return function(*args, **kwargs)
 
-    @contextmanager
-    def communicating(self) -> Iterator[None]:
-        """Inside, the model's ranks are known to be in step, and need no roll call."""
-        self._set_inside(+1)
-        try:
-            yield
-        finally:
-            self._set_inside(-1)
-
-    def _set_inside(self, change: int) -> None:
-        self._communicating += change
-        for tensor in self._tensor:
-            tensor.inside_model = self._communicating > 0 or self.pipeline is not None
-        if self.pipeline is not None:
-            self.pipeline.in_step = self._communicating > 0
-
-    def is_accumulating(self) -> bool:
-        """Whether there are gradients that no step has used."""
-        parameters = (p for optimizer in self.optimizers for p in optimizer.all_parameters())
-        return self.awaits_step and any(p.grad is not None for p in parameters)
-
-    def between_steps(self) -> None:
-        if self.at_boundary:
-            self.at_boundary = False
-            self.on_step_boundary(self.step)
-
-    def before_step(self, optimizer: ParallelOptimizer) -> bool:
-        assert self.store is not None and self.reducer is not None
-        groups = optimizer.optimizer.param_groups
-        settings = [value for group in groups for value in group.values() if type(value) is float]
-        codes = self.mesh.rollcall.meet("optimizer.step", [hash(tuple(settings))])
-        if any(code != codes[0] for code in codes):
-            raise IsotrainError(
-                f"The optimizer's settings differ between ranks; here they are {settings}. Drive a "
-                "scheduler with a global value, from engine.backward or engine.gather."
-            )
-        self.awaits_step = False
-        self.reducer.flush()
-        self.store.residency.reset()
-        return self.policy.allows_step(optimizer.optimizer, optimizer.all_parameters())
-
-    def after_step(self, optimizer: ParallelOptimizer) -> None:
-        if optimizer is self.optimizers[0]:
-            self.step += 1
-        self.at_boundary, self.awaits_step = True, False
-        self.mesh.edits += 1
-
-    def global_closure(self, closure: Callable[[], Any]) -> Any:
-        """Run an optimizer's closure, and return the global loss in place of this rank's."""
-        losses: list[Tensor] = []
-        self.closure_losses = losses
-        try:
-            own = closure()
-        finally:
-            self.closure_losses = None
-        return sum(losses[1:], losses[0]) if losses else own
-
-    def watch(self) -> None:
-        watch(self.batch)
+    return call

@@ -11,15 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from isotrain.batch.context import GlobalBatch
-from isotrain.batch.recorder import follow
+from isotrain.batch.rules.signature import leading
+from isotrain.batch.tracker import RowTracker
 from isotrain.errors import InputError, IsotrainError
 from isotrain.nn.moe import Experts
 from isotrain.parallel.data.slots import Peers
 from isotrain.parallel.data.store import Store
 from isotrain.parallel.intercept import Forward, intercept, swapped
 from isotrain.sharding.regions import Region, whole_region
-from isotrain.sharding.wrapper import Wrapper
+from isotrain.sharding.wrapper import Wrapper, unwrapped
 from isotrain.torch_internals import own_parameters, without_modes
 
 # How transformers' layers of stacked experts are called.
@@ -40,7 +40,7 @@ def find_experts(model: nn.Module) -> dict[str, nn.Module]:
 
 
 class ExpertParallel:
-    def __init__(self, model: nn.Module, batch: GlobalBatch, store: Store) -> None:
+    def __init__(self, model: nn.Module, batch: RowTracker, store: Store) -> None:
         self._batch, self._store, self._mesh = batch, store, batch.mesh
         ranks = self._mesh.layout.ep
         self._modules = find_experts(model) if ranks > 1 else {}
@@ -109,17 +109,19 @@ class ExpertParallel:
                 "peft's target_parameters, which needs all the experts on one rank. Leave ep out; "
                 "zero=3 also shards them."
             )
-        if self._batch.rehearsing:
-            return forward(*args, **kwargs)  # type: ignore[no-any-return]
         given = inspect.signature(module.forward).bind(*args, **kwargs).args
 
         def run(*given: Any) -> Tensor:
             table = own_parameters(module)
+            if self._mesh.phase.dry_run:
+                # Experts keep tokens apart, so anything else that does can stand in for them.
+                is_spread = any(isinstance(p, Wrapper) for p in table.values())
+                return given[0].tanh() if is_spread else forward(*given)  # type: ignore[no-any-return]
             places = [(table, name) for name, p in table.items() if p is not None]
             slots = [self._store.slot_of(table[name]) for _, name in places]
             pieces = [s.piece.requires_grad_(s.parameter.requires_grad) for s in slots if s]
             experts = len(table[places[0][1]])
-            plain = [x.whole() if isinstance(x, Wrapper) else x for x in given]
+            plain = [unwrapped(x) if isinstance(x, Tensor) else x for x in given]
             with (
                 self._store.residency.hold(self._store.units_of(filter(None, slots))),
                 swapped(places, pieces),
@@ -127,7 +129,7 @@ class ExpertParallel:
                 return route(module, forward, experts, *plain)
 
         with without_modes():
-            return follow(run, given, {})  # type: ignore[no-any-return]
+            return self._batch.propagator.follow(run, given, {}, rule=leading(operands=3))  # type: ignore[no-any-return]
 
     def _dispatch(
         self, tokens: Tensor, counts: Sequence[int], compute: Callable[[Tensor, list[int]], Tensor]

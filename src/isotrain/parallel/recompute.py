@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import random
 import types
 from contextlib import suppress
@@ -13,9 +12,9 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from isotrain.batch import nests, streams
-from isotrain.parallel.attributes import attribute_tables, is_cache, rewound
+from isotrain.parallel.attributes import attribute_tables, copied, rewound
 from isotrain.parallel.intercept import Forward, intercept, swapped
+from isotrain.rng import generators
 from isotrain.sharding.wrapper import operation_name
 from isotrain.torch_internals import own_buffers, without_dispatch_modes
 
@@ -42,11 +41,11 @@ def recompute(block: nn.Module, mode: str) -> None:
         buffers = [(t, name) for t in buffer_tables for name, x in t.items() if x is not None]
         values = [table[name].clone() for table, name in buffers]
         attributes = [table.copy() for table in tables]
-        draws = streams.get_states(_HOST_GENERATORS)
+        draws = generators.get_states(_HOST_GENERATORS)
         # The checkpoint holds the tensors among `args` itself, where saved-tensor hooks see them.
         count, has_run = len(args), False
-        others = _copied([None if isinstance(x, torch.Tensor) else x for x in args])
-        keywords = _copied(kwargs)
+        others = copied([None if isinstance(x, torch.Tensor) else x for x in args])
+        keywords = copied(kwargs)
 
         def run(*given: Any) -> Any:
             nonlocal has_run
@@ -54,37 +53,24 @@ def recompute(block: nn.Module, mode: str) -> None:
                 has_run = True
                 return forward(*given[:count], **kwargs)
             # The second run starts from what the first found, and changes only copies.
-            pairs = zip(given, _copied(others), strict=False)
+            pairs = zip(given, copied(others), strict=False)
             # Selective recomputation expects the operations of the first run, and no others.
             with without_dispatch_modes():
                 copies = [value.clone() for value in values]
             with (
                 rewound(tables, attributes),
                 swapped(buffers, copies),
-                streams.forked(_HOST_GENERATORS),
+                generators.forked(_HOST_GENERATORS),
             ):
-                streams.set_states(_HOST_GENERATORS, draws)
+                generators.set_states(_HOST_GENERATORS, draws)
                 again = [x if isinstance(x, torch.Tensor) else other for x, other in pairs]
-                return forward(*again, **_copied(keywords))
+                return forward(*again, **copied(keywords))
 
         # Keyword tensors go along unused, so that checkpoint finds their device's generator.
         extra = [value for value in kwargs.values() if isinstance(value, torch.Tensor)]
         return checkpoint(run, *args, *extra, use_reentrant=False, **options)
 
     intercept(block, around)
-
-
-def _copied(arguments: Any) -> Any:
-    """The same values in new lists, dicts and caches, which the model may go on to change."""
-
-    def copied(leaf: Any) -> Any:
-        if not is_cache(leaf):
-            return leaf
-        cache = copy.copy(leaf)
-        vars(cache).update(_copied(vars(leaf)))
-        return cache
-
-    return nests.map_nest(copied, arguments)
 
 
 def _selective_contexts() -> tuple[_Adapted, _Adapted]:

@@ -17,8 +17,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset
 
-from isotrain.batch import nests, streams
+from isotrain import pytree
+from isotrain.batch import splitting
 from isotrain.errors import InputError
+from isotrain.rng import generators
 from isotrain.sharding.wrapper import Wrapper
 
 Loss = Callable[[nn.Module, Any], Tensor]
@@ -36,18 +38,18 @@ class Sample:
 
     @staticmethod
     def of(batch: Any, rows: int | None = None) -> Sample:
-        if not nests.tensors(batch) or not (own := nests.count_rows(batch)):
+        if not pytree.tensors(batch) or not (own := splitting.count_rows(batch)):
             raise InputError("A sample batch must hold tensors, with an entry for each row.")
-        return Sample(nests.map_tensors(lambda x: x.detach().cpu(), batch), rows or own)
+        return Sample(pytree.map_tensors(lambda x: x.detach().cpu(), batch), rows or own)
 
     @property
     def tokens(self) -> int | None:
         """The length of a row, if the batch is text."""
-        first = nests.tensors(self.batch)[0]
+        first = pytree.tensors(self.batch)[0]
         return first.size(1) if first.ndim == 2 and not first.is_floating_point() else None
 
     def with_rows(self, rows: int) -> Any:
-        own = nests.count_rows(self.batch) or 1
+        own = splitting.count_rows(self.batch) or 1
 
         def resized(x: Tensor) -> Tensor:
             if x.shape[:1] != (own,):
@@ -57,7 +59,7 @@ class Sample:
                 return x[:1].clone().expand(rows, *x.shape[1:])
             return x[torch.arange(rows) % own]
 
-        return nests.map_tensors(resized, self.batch)
+        return pytree.map_tensors(resized, self.batch)
 
 
 def ways_to_a_loss(model: nn.Module, batch: Any) -> Iterator[Loss]:
@@ -69,20 +71,20 @@ def ways_to_a_loss(model: nn.Module, batch: Any) -> Iterator[Loss]:
 
     def by_name(model: nn.Module, batch: Any) -> Tensor:
         given = {key: value for key, value in batch.items() if takes_any or key in names}
-        return _scored(model(**given | options), nests.tensors(batch)[-1])
+        return _scored(model(**given | options), pytree.tensors(batch)[-1])
 
     def by_position(count: int) -> Loss:
         def loss(model: nn.Module, batch: Any) -> Tensor:
-            tensors = nests.tensors(batch)
+            tensors = pytree.tensors(batch)
             return _scored(model(*tensors[:count], **options), tensors[-1])
 
         return loss
 
     if isinstance(batch, Mapping):
         yield by_name
-    counts = range(1, min(len(nests.tensors(batch)), len(names) - 1) + 1)
+    counts = range(1, min(len(pytree.tensors(batch)), len(names) - 1) + 1)
     yield from map(by_position, counts)
-    yield lambda model, batch: _scored(model(batch), nests.tensors(batch)[-1])
+    yield lambda model, batch: _scored(model(batch), pytree.tensors(batch)[-1])
 
 
 def _scored(output: Any, target: Tensor) -> Tensor:
@@ -90,7 +92,7 @@ def _scored(output: Any, target: Tensor) -> Tensor:
     own = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
     if isinstance(own, Tensor):
         return own
-    first = next(x for x in nests.tensors(output) if x.is_floating_point())
+    first = next(x for x in pytree.tensors(output) if x.is_floating_point())
     if first.ndim < 2:
         return first.mean()
     if target.dtype == torch.int64 and target.shape == first.shape[:-1]:
@@ -100,7 +102,7 @@ def _scored(output: Any, target: Tensor) -> Tensor:
 
 def undisturbed() -> contextlib.AbstractContextManager[None]:
     """Draws inside leave the host's global generators as they were."""
-    return streams.forked(streams.all_generators(torch.device("cpu")))
+    return generators.forked(generators.all_generators(torch.device("cpu")))
 
 
 def peek(loader: DataLoader[Any]) -> Sample | None:
@@ -113,10 +115,10 @@ def peek(loader: DataLoader[Any]) -> Sample | None:
         except TypeError:  # It holds a generator or a file.
             return None
         lists = [list(indices) for indices in itertools.islice(sampler, _PEEKED_BATCHES)]
-        batches = [batch for batch in _fetch(loader, lists) if nests.tensors(batch)]
+        batches = [batch for batch in _fetch(loader, lists) if pytree.tensors(batch)]
     if not batches:
         return None
-    return Sample.of(max(batches, key=lambda b: sum(x.nbytes for x in nests.tensors(b))))
+    return Sample.of(max(batches, key=lambda b: sum(x.nbytes for x in pytree.tensors(b))))
 
 
 def _fetch(loader: DataLoader[Any], lists: list[list[int]]) -> list[Any]:

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from isotrain.batch import nests
+from isotrain import pytree
 from isotrain.layout import Layout
 from isotrain.nn.moe import Experts
 from isotrain.parallel.data.graph import collect_terms, shared_leaf, walk
@@ -109,7 +109,7 @@ class Rehearsal:
         if layout.tp * layout.cp > 1:
             mesh = PaperMesh(layout, self._recorder)
             self._tensor = TensorParallel(self._model, mesh, self._plan_of_what_runs())
-            self._tensor.inside_model = True
+            mesh.phase.in_lockstep = True
         spread = list(workload.experts.values()) if layout.ep > 1 else []
         forwards = {module: module.forward for module in (*spread, *workload.blocks.values())}
         try:
@@ -183,8 +183,8 @@ class Rehearsal:
         output = run(*args, **kwargs)
         self._output = output = output if tensor is None else tensor.leave_block(name, output)
         with without_modes():
-            segment.handed = [(_bytes(x), _bytes(_own(x))) for x in nests.tensors(output)]
-            segment.length = next((x.size(1) for x in nests.tensors(output) if x.ndim > 2), 0)
+            segment.handed = [(_bytes(x), _bytes(_own(x))) for x in pytree.tensors(output)]
+            segment.length = next((x.size(1) for x in pytree.tensors(output) if x.ndim > 2), 0)
             self._seen[kind] = count + 1, segment, _forms(output)
             recorder.leave_block()
         return output
@@ -236,7 +236,7 @@ class _Exchange(torch.autograd.Function):
 def _forms(nest: Any) -> tuple[Any, ...]:
     return tuple(
         (tuple(x.shape), x.dtype, x.requires_grad) if isinstance(x, Tensor) else type(x)
-        for x in nests.leaves(nest)
+        for x in pytree.leaves(nest)
     )
 
 

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from isotrain.batch import nests
+from isotrain import pytree
 from isotrain.errors import WarnOnce
+from isotrain.nn.replacement import Replacement
 from isotrain.sharding.wrapper import OWN, Function, operation_name
 from isotrain.torch_internals import never_compile_alone
 
@@ -30,28 +31,9 @@ def cast(nest: Any, dtype: torch.dtype) -> Any:
     def differs(tensor: Tensor) -> bool:
         return tensor.dtype in _CASTABLE and tensor.dtype != dtype
 
-    if not any(differs(tensor) for tensor in nests.tensors(nest)):
+    if not any(differs(tensor) for tensor in pytree.tensors(nest)):
         return nest
-    return nests.map_tensors(lambda tensor: tensor.to(dtype) if differs(tensor) else tensor, nest)
-
-
-class Replacement:
-    """Takes the place of a module's `forward`. The compiler traces through it."""
-
-    def __init__(self, module: nn.Module, label: str) -> None:
-        self.__self__ = module
-        self.__wrapped__ = module.forward
-        self.__name__ = "forward"
-        module.forward = self
-        # A pipeline tells blocks apart by their plain attributes.
-        vars(module)["_isotrain_precision"] = label
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        raise NotImplementedError
-
-    def __reduce__(self) -> Any:
-        # A copy of the model is a plain model, with its class's forward.
-        return getattr, (self.__self__, "forward")
+    return pytree.map_tensors(lambda tensor: tensor.to(dtype) if differs(tensor) else tensor, nest)
 
 
 class InDtype(Replacement):
@@ -74,7 +56,7 @@ class WideNorm(InDtype):
         super().__init__(module, torch.float32, device)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        given = nests.tensors((args, kwargs))
+        given = pytree.tensors((args, kwargs))
         output = super().__call__(*args, **kwargs)
         return cast(output, given[0].dtype) if given and given[0].dtype in HALVES else output
 

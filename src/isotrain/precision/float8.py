@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from isotrain.errors import InputError, WarnOnce
 from isotrain.extras import require
-from isotrain.precision.casts import Replacement, cast
+from isotrain.nn.replacement import Replacement
+from isotrain.precision.casts import cast
 from isotrain.runtime.mesh import Mesh
 from isotrain.sharding.wrapper import Wrapper
 

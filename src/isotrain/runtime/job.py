@@ -8,6 +8,7 @@ import multiprocessing.util
 import os
 import sys
 import warnings
+import weakref
 from collections import Counter
 from collections.abc import Sequence
 from datetime import timedelta
@@ -41,6 +42,8 @@ class Job:
         self.watchdog: Watchdog | None = None
         self._groups: dict[tuple[Partition, str, bool, float], dist.ProcessGroup] = {}
         self._pid = os.getpid()
+        # The Engines that use it, and are neither closed nor collected.
+        self.users: weakref.WeakSet[object] = weakref.WeakSet()
         self._owns_world = member.size > 1 and not dist.is_initialized()
         if self._owns_world:
             self._make_world(member)
@@ -97,6 +100,20 @@ class Job:
             self._barrier()
             self._everyone = self._new_control_group(timeout)
         self.timeout = timeout
+
+    def release(self, user: object) -> None:
+        """With its last user, the job's threads and process groups go. Every rank calls it."""
+        self.users.discard(user)
+        if not self._is_real or self.watchdog is None or not self.is_current(self.device.type):
+            return
+        if any(count for (count,) in self._everyone.gather_numbers([len(self.users)])):
+            return
+        _joined[:] = [job for job in _joined if job is not self]
+        atexit.unregister(self._exit)
+        self.watchdog.leave()
+        own = [*self._groups.values(), self._everyone.process_group]
+        for group in [None] if self._owns_world else own:
+            dist.destroy_process_group(group)
 
     def is_current(self, device_type: str) -> bool:
         """False once torch's default group has been destroyed or replaced."""

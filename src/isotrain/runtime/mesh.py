@@ -9,6 +9,7 @@ import numpy as np
 from isotrain.layout import Layout
 from isotrain.runtime.group import Group
 from isotrain.runtime.job import Job
+from isotrain.runtime.phase import Phase
 from isotrain.runtime.rollcall import RollCall
 
 DATA_AXES = ("replica", "fold", "ep")
@@ -37,8 +38,7 @@ class Mesh:
             **dict(zip(self.tp_axes, layout.tp_grid, strict=True)),
         }
         self.traffic: Counter[str] = Counter()
-        # Counts what may have changed a sharded tensor, alike on every rank.
-        self.edits = 0
+        self.phase = Phase()
         self._groups: dict[tuple[str, tuple[str, ...], str, bool], Group] = {}
 
         self.world = self.along("world", *self.sizes)

@@ -73,7 +73,7 @@ class Watchdog:
         self._queued: dict[object, _Queued] = {}
         self._clock = 0.0
         self._slow: str | None = None
-        self._slow_reported = False
+        self._slow_reported = self._has_left = False
         self._verdict: str | None = None
         self._end_at = 0.0
         self._pid = os.getpid()
@@ -89,6 +89,11 @@ class Watchdog:
 
     def watch(self, ranks: Sequence[int], wait: Callable[..., T], *arguments: Any) -> T:
         """Call something that waits for `ranks`. If it fails because of them, say who and why."""
+        if self._has_left:
+            raise IsotrainError(
+                f"{user_line()} needs the other ranks, but the Engine is closed. Save or copy "
+                "sharded weights and optimizer state before closing it."
+            )
         thread = threading.get_ident()
         self._waits[thread] = start = time.monotonic()
         try:
@@ -115,6 +120,7 @@ class Watchdog:
         """Answer the last roll call: a rank that still needs this one will learn why it is gone."""
         if os.getpid() != self._pid or not self._thread.is_alive():
             return
+        self._has_left = True
         self._stopper.send(b".")
         self._thread.join()
         if failure is not None:

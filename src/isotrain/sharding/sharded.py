@@ -13,7 +13,7 @@ from torch import Tensor
 from isotrain.errors import IsotrainError
 from isotrain.runtime.lines import is_called_by
 from isotrain.sharding.spread import Spread
-from isotrain.sharding.windows import FUSED_UPDATES, Gathered
+from isotrain.sharding.views import FUSED_UPDATES, Gathered
 from isotrain.sharding.wrapper import Function, Wrapper, is_pointwise
 from isotrain.torch_internals import (
     foreach,
@@ -125,7 +125,7 @@ class Sharded(Wrapper):
             place = place if written is None else written.local.device
             args, kwargs = tree_map_only(Tensor, lambda t: _local(t, spread, place), (args, kwargs))
             result = func(*args, **kwargs)
-            spread.mesh.edits += written is not None
+            spread.mesh.phase.edits += written is not None
             return Sharded(result, spread) if written is None else written
         return _on_whole(name, func, args, kwargs, written)
 
@@ -223,7 +223,7 @@ def _unscale(func: Function, gradients: list[Tensor], overflowed: Tensor, factor
     """For a script's own `GradScaler`, which must skip the same steps on every rank."""
     func([local_elements(gradient) for gradient in gradients], overflowed, factor)
     mesh = next(x.spread.mesh for x in gradients if isinstance(x, Sharded))
-    mesh.edits += 1
+    mesh.phase.edits += 1
     mesh.rollcall.meet("unscaling sharded gradients")
     mesh.world.all_reduce(overflowed, "max")
 
@@ -254,5 +254,5 @@ def _on_whole(
         # Nothing could carry a change of this array back to the shards.
         result.flags.writeable = False
     for copy in () if name in ("cpu", "cuda", "to") else copies.values():
-        result = copy.with_windows(result)
+        result = copy.with_views(result)
     return result

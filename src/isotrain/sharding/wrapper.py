@@ -117,3 +117,21 @@ class Wrapper(Tensor):
 
     # How deep this kind nests: a parameter (0) holds a staged value (1) holds a placed one (2).
     depth = 0
+
+
+def unwrapped(tensor: Tensor) -> Tensor:
+    """The plain tensor that any tensor stands for. The ranks that share it all call this."""
+    return tensor.whole() if isinstance(tensor, Wrapper) else tensor
+
+
+def on_plain_tensors(function: Function, *args: Any) -> Any:
+    """Have tensor subclasses treat `function` as one operation, and pass it plain tensors."""
+    kinds = {type(arg) for arg in args if isinstance(arg, Wrapper)}
+    if not kinds:
+        return function(*args)
+
+    @functools.wraps(function)
+    def operation(*args: Any) -> Any:
+        return on_plain_tensors(function, *args)
+
+    return min(kinds, key=lambda kind: kind.depth).handle(function.__name__, operation, args, {})

@@ -15,7 +15,6 @@ from torch.optim import LBFGS, Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
-from isotrain.batch import streams
 from isotrain.engine import Engine
 from isotrain.errors import InputError
 from isotrain.hooks import (
@@ -30,6 +29,7 @@ from isotrain.hooks import (
 )
 from isotrain.hooks.base import Hook, Outcome, Run, check_count
 from isotrain.planner import NoBatch
+from isotrain.rng import generators
 from isotrain.torch_internals import tree_flatten, tree_map_only, tree_unflatten
 from isotrain.trainer.objective import Objective, prediction
 from isotrain.trainer.position import Position
@@ -269,7 +269,7 @@ class Trainer:
         """Leaves the modules' modes, the random numbers and the place in the data as they were."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.no_grad())
-            stack.enter_context(streams.forked(streams.all_generators(self.engine.device)))
+            stack.enter_context(generators.forked(generators.all_generators(self.engine.device)))
             if loader is self._resuming:  # It would give only the rest of its pass.
                 stack.callback(loader.load_state_dict, place := loader.state_dict())
                 loader.load_state_dict(place | {"position": 0})
@@ -287,7 +287,7 @@ class Trainer:
 
     def _checkpointed(self, loader: Any) -> Any:
         prepared = self._prepared(loader)
-        self.engine.checkpointer.register("loader", prepared)
+        self.engine.checkpointer.register("loader", prepared.entry)
         return prepared
 
     def _fire(self, event: str, *arguments: Any) -> None:

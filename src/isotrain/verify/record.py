@@ -10,7 +10,8 @@ import torch
 import xxhash
 from torch import Tensor
 
-from isotrain.batch import nests
+from isotrain import pytree
+from isotrain.batch import splitting
 from isotrain.errors import IsotrainError
 from isotrain.formats.base import dtype_name
 from isotrain.formats.raw import as_bytes
@@ -134,8 +135,8 @@ def row_digests(batch: Any, rows: int) -> list[str] | None:
     digests = []
     for row in range(rows):
         try:
-            leaves = nests.leaves(nests.take_rows(batch, rows, slice(row, row + 1)))
-        except nests.NotRowsError:
+            leaves = pytree.leaves(splitting.take_rows(batch, rows, slice(row, row + 1)))
+        except splitting.NotRowsError:
             return None
         digest = xxhash.xxh3_64()
         for leaf in leaves:

@@ -12,25 +12,21 @@ from typing import Any
 import numpy as np
 import torch
 
-import isotrain.engine
 from isotrain import environment
-from isotrain.checkpoint import Checkpointer
-from isotrain.errors import WarnOnce
 from isotrain.formats.base import dtype_name
 from isotrain.launch.rank import run_main
+from isotrain.observer import observing
 from isotrain.verify.fence import fence
 from isotrain.verify.journal import REFERENCE
 from isotrain.verify.overlay import Overlay
 from isotrain.verify.softmax import WideCrossEntropy
-from isotrain.verify.watched import WatchedEngine, Witness
+from isotrain.verify.watched import Witness
 
 
 def main(orders: dict[str, Any], command: list[str]) -> dict[str, Any]:
     folder, rank = Path(orders["folder"]), environment.membership().rank
     name = REFERENCE if orders["is_reference"] else f"rank-{rank}"
-    WatchedEngine.witness = witness = Witness(folder, name, orders["steps"], orders["layout"])
-    isotrain.engine.Engine = WatchedEngine  # type: ignore[misc]
-    _hear_warnings(witness)
+    witness = Witness(folder, name, orders["steps"], orders["layout"])
     _hear_autocast(witness)
     tempfile.tempdir = None
     environment.export({"TMPDIR": orders["temporary"]})
@@ -39,21 +35,8 @@ def main(orders: dict[str, Any], command: list[str]) -> dict[str, Any]:
     # they would in a real job.
     for seed in (random.seed, np.random.seed, torch.manual_seed):
         seed(rank)
-    with WideCrossEntropy():
+    with observing(witness), WideCrossEntropy():
         return run_main(command)
-
-
-def _hear_warnings(witness: Witness) -> None:
-    """Even those that the script filters out."""
-    warn, heard = WarnOnce.__call__, set()
-
-    def noted(self: WarnOnce, topic: str, message: str) -> None:
-        if topic not in heard:
-            heard.add(topic)
-            witness.note("warning", message=message)
-        warn(self, topic, message)
-
-    WarnOnce.__call__ = noted  # type: ignore[method-assign]
 
 
 def _hear_autocast(witness: Witness) -> None:
@@ -74,10 +57,6 @@ def _hear_autocast(witness: Witness) -> None:
 
 
 def _protect_files(folder: Path, own: Path) -> None:
-    def skip_save(_: Checkpointer, target: Path, *settings: Any) -> None:
-        target.mkdir(parents=True, exist_ok=True)
-
-    Checkpointer._save = skip_save  # type: ignore[method-assign, assignment]
     sys.dont_write_bytecode = True
     environment.export({"WANDB_MODE": "disabled", "MLFLOW_TRACKING_URI": f"sqlite:///{own}.db"})
     environment.export(

@@ -8,29 +8,28 @@ import torch
 from torch import nn
 
 from isotrain import environment
-from isotrain.batch import nests
-from isotrain.batch.context import GlobalBatch
-from isotrain.batch.recorder import scan
-from isotrain.batch.share import set_tag, tag_of
+from isotrain.errors import WarnOnce
+from isotrain.layout import Layout
+from isotrain.parallel.attributes import is_cache
 from isotrain.parallel.expert import find_experts
 from isotrain.parallel.intercept import Forward, intercept
 
 
-def can_compile(batch: GlobalBatch) -> bool:
+def can_compile(device: torch.device, warn: WarnOnce) -> bool:
     """Whether compiling can work here. If not, say why."""
     obstacle = None
-    if batch.mesh.device.type == "cuda":
+    if device.type != "cpu":
         if importlib.util.find_spec("triton") is None:
             obstacle = "Triton is not installed"
     elif shutil.which(environment.variable("CXX") or "g++") is None:
         obstacle = "There is no C++ compiler (install g++, or set CXX)"
     if obstacle is not None:
-        batch.warn("compile", f"{obstacle}, so the model runs uncompiled, with the same numbers.")
+        warn("compile", f"{obstacle}, so the model runs uncompiled, with the same numbers.")
     return obstacle is None
 
 
-def compile_forward(module: nn.Module, batch: GlobalBatch) -> None:
-    layout = batch.mesh.layout
+def compile_forward(module: nn.Module, layout: Layout) -> Forward:
+    forward = module.forward
     compiled: Forward
     if layout.tp * layout.cp > 1 or layout.schedule == "zero-bubble":
         from isotrain.parallel.compiling.segments import InSegments
@@ -42,17 +41,12 @@ def compile_forward(module: nn.Module, batch: GlobalBatch) -> None:
     else:
         compiled = torch.compile(module.forward)
 
-    def around(forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run(*args: Any, **kwargs: Any) -> Any:
         # Each layer and length of transformers' cache would use up one of torch's few graphs.
-        if any(hasattr(value, "get_seq_length") for value in (*args, *kwargs.values())):
-            return forward(*args, **kwargs)
-        output = compiled(*args, **kwargs)
-        # Tags do not pass through a compiled graph.
-        for tensor in nests.tensors(output) if batch.watched else ():
-            set_tag(tensor, tag_of(tensor) or scan(args, kwargs)[0])
-        return output
+        has_cache = any(map(is_cache, (*args, *kwargs.values())))
+        return (forward if has_cache else compiled)(*args, **kwargs)
 
-    intercept(module, around)
+    return run
 
 
 def _call(forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

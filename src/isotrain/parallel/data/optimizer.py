@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import functools
-import types
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, optim
@@ -24,30 +23,13 @@ from isotrain.precision.policy import Policy
 from isotrain.sharding.sharded import Sharded, local_elements
 from isotrain.sharding.spread import Spread
 from isotrain.sharding.state import shared_state
-from isotrain.torch_internals import step_hooks_outside, without_modes
+from isotrain.torch_internals import mark_as_stepped, step_hooks_outside
 
 # These update each element from that element alone, so any part of a parameter can be stepped.
 ELEMENTWISE = (
     *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
     *(optim.Adagrad, optim.Adadelta, optim.RMSprop, optim.Rprop, optim.ASGD),
 )
-
-
-class Run(Protocol):
-    """What an optimizer needs from the rest of the run."""
-
-    store: Store | None
-    policy: Policy
-
-    def parameter_names(self) -> dict[int, str]: ...
-
-    def before_step(self, optimizer: ParallelOptimizer) -> bool:
-        """Get the gradients ready, and say whether to take the step."""
-        ...
-
-    def after_step(self, optimizer: ParallelOptimizer) -> None: ...
-
-    def global_closure(self, closure: Callable[[], Any]) -> Any: ...
 
 
 class ParallelOptimizer:
@@ -57,14 +39,21 @@ class ParallelOptimizer:
     parameters themselves, turned into `Stepped` ones.
     """
 
-    def __init__(self, optimizer: optim.Optimizer, run: Run) -> None:
-        self.optimizer, self._run, self._store = optimizer, run, run.store
+    def __init__(
+        self,
+        optimizer: optim.Optimizer,
+        store: Store | None,
+        policy: Policy,
+        names: Callable[[], dict[int, str]],
+    ) -> None:
+        self.optimizer, self._store, self._policy, self._names = optimizer, store, policy, names
+        self.own_step = optimizer.step
+        self._known: list[Tensor] = []
         kind = type(optimizer)
         self._elementwise = any(kind.step is known.step for known in ELEMENTWISE)
         self.shards = self._elementwise or getattr(kind, "shards_exactly", False)
         self._offload: Offload | None = None
         if self._store is None:
-            optimizer.register_step_post_hook(lambda *_: run.after_step(self))
             return
         layout = self._store.mesh.layout
         self.shards = (
@@ -73,19 +62,14 @@ class ParallelOptimizer:
         if (shelf := shelf_for(layout.offload, self._store.mesh.device)) is not None:
             self._offload = Offload(optimizer, shelf)
         self._refuse_what_cannot_be_exact()
-        self._inner_step = optimizer.step
-
-        @functools.wraps(self._inner_step)
-        def step(
-            _: optim.Optimizer, closure: Callable[[], Any] | None = None, **kwargs: Any
-        ) -> Any:
-            return self._step(closure, **kwargs)
-
-        # A bound method, which is what schedulers expect to find and wrap.
-        optimizer.step = types.MethodType(step, optimizer)  # type: ignore[method-assign]
 
     def all_parameters(self) -> list[Tensor]:
         return [p for group in self.optimizer.param_groups for p in group["params"]]
+
+    def has_new_parameters(self) -> bool:
+        """Whether the parameters are others than at the last call."""
+        known, self._known = self._known, self.all_parameters()
+        return len(known) != len(self._known) or not all(map(operator.is_, known, self._known))
 
     def move_to(self, device: torch.device) -> None:
         """Move all that the optimizer holds, as if its parameters had been there from the start."""
@@ -124,7 +108,7 @@ class ParallelOptimizer:
                 f"{name} wraps another optimizer, whose state cannot be sharded. Use a layout with "
                 "zero=0, without tp, pp or ep, and float32 weights."
             )
-        if isinstance(self.optimizer, optim.LBFGS) and self._run.policy.scaler is not None:
+        if isinstance(self.optimizer, optim.LBFGS) and self._policy.scaler is not None:
             raise IsotrainError(f"{name} cannot skip a step when fp16 overflows. Use bf16 or fp32.")
         if self._offload is not None and not self._elementwise:
             kinds = ", ".join(kind.__name__ for kind in ELEMENTWISE)
@@ -135,43 +119,46 @@ class ParallelOptimizer:
         if any(group.get("differentiable") for group in self.optimizer.param_groups):
             raise IsotrainError(f"{name} cannot be differentiable=True in a parallel layout.")
 
-    def _step(self, closure: Callable[[], Any] | None, **kwargs: Any) -> Any:
-        assert self._store is not None
-        loss = None
-        if isinstance(self.optimizer, optim.LBFGS) and closure is not None:
-            # It calls the closure many times, and must see the same loss on every rank.
-            loss = self._inner_step(functools.partial(self._run.global_closure, closure))
-        elif closure is not None and not self._elementwise:
+    def calls_closure(self) -> bool:
+        """Whether a closure goes to the optimizer, which calls it many times, or runs before it."""
+        if not (self._elementwise or isinstance(self.optimizer, optim.LBFGS)):
             raise IsotrainError(
                 f"{type(self.optimizer).__name__} cannot take a closure in a parallel layout. Run "
                 "the forward and backward passes first, then call step()."
             )
-        else:
-            if closure is not None:
-                with torch.enable_grad():
-                    loss = self._run.global_closure(closure)
-            with without_modes(), torch.no_grad():
-                if not self._run.before_step(self):
-                    # Schedulers warn if they are stepped before their optimizer ever was.
-                    self.optimizer._opt_called = True  # type: ignore[attr-defined]
-                    return loss
-                with step_hooks_outside(self.optimizer):
-                    self._update(**kwargs)
-        self._run.after_step(self)
-        return loss
+        return not self._elementwise
+
+    def check_settings(self) -> None:
+        assert self._store is not None
+        groups = self.optimizer.param_groups
+        settings = [value for group in groups for value in group.values() if type(value) is float]
+        codes = self._store.mesh.rollcall.meet("optimizer.step", [hash(tuple(settings))])
+        if any(code != codes[0] for code in codes):
+            raise IsotrainError(
+                f"The optimizer's settings differ between ranks; here they are {settings}. Drive a "
+                "scheduler with a global value, from engine.backward or engine.gather."
+            )
+
+    def skip(self) -> None:
+        # Schedulers warn if they are stepped before their optimizer ever was.
+        mark_as_stepped(self.optimizer)
+
+    def step_shards(self, **kwargs: Any) -> None:
+        with step_hooks_outside(self.optimizer):
+            self._update(**kwargs)
 
     def _update(self, **kwargs: Any) -> None:
         assert self._store is not None
         store, started = self._store, list[Bucket]()
         with self._standing_in() as (stepped, originals):
             if self._offload is not None:
-                self._offload.step(self._inner_step, originals)
+                self._offload.step(self.own_step, originals)
             elif self._elementwise and not kwargs:
                 homes: dict[Tensor, Bucket] = {slot.parameter: slot.bucket for slot in stepped}
                 buckets = {new: homes[old] for new, old in originals.items() if old in homes}
-                started = step_in_portions(self.optimizer, self._inner_step, buckets)
+                started = step_in_portions(self.optimizer, self.own_step, buckets)
             else:
-                self._inner_step(**kwargs)
+                self.own_step(**kwargs)
         store.publish({slot.bucket for slot in stepped} - {*started})
         for bucket in started:
             bucket.wait()
@@ -296,11 +283,11 @@ class ParallelOptimizer:
                         entries["step"] = entries["step"].to(p.device, torch.float32)
 
     def parameters(self) -> list[dict[str, Tensor]]:
-        names = self._run.parameter_names()
+        names = self._names()
         return [{names[id(p)]: p for p in group["params"]} for group in self.optimizer.param_groups]
 
     def state(self) -> dict[str, dict[str, Any]]:
-        names, state = self._run.parameter_names(), self.optimizer.state
+        names, state = self._names(), self.optimizer.state
         return {names[id(p)]: state[p] for p in self.all_parameters() if state.get(p)}
 
     def clear(self) -> None:

@@ -17,9 +17,6 @@ _ABOUT_STORAGE = frozenset({"detach", "data", "data_ptr", "untyped_storage", "re
 
 
 class Lender(Protocol):
-    @property
-    def in_forward(self) -> bool: ...
-
     def lend(self, slot: Slot) -> Tensor:
         """The parameter as something to compute with, whose gradient reaches its piece."""
         ...
@@ -64,7 +61,9 @@ class ShardedParameter(Sharded):
         is_traced = in_backward() or any(p.requires_grad for p in parameters)
         edits = name.endswith("_") and isinstance(first, Sharded | list)
         computes = not (edits or name in _ABOUT_STORAGE or name.startswith("new"))
-        if computes and (lender.in_forward or (is_traced and torch.is_grad_enabled())):
+        if computes and (
+            parameters[0].spread.mesh.phase.in_forward or (is_traced and torch.is_grad_enabled())
+        ):
             lent = tree_map_only(ShardedParameter, lambda p: p.lender.lend(p.slot), (args, kwargs))
             return func(*lent[0], **lent[1])
         lender.before_edit()

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import math
 import operator
+import weakref
 import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
+from torch.utils.hooks import RemovableHandle
 
-from isotrain.batch.objective import Seeds
+from isotrain.batch.loss import Roots
 from isotrain.errors import IsotrainError, WarnOnce
 from isotrain.kernels.weights import direct_weight, send_to
 from isotrain.layout import Layout
@@ -23,10 +25,12 @@ from isotrain.parallel.data.slots import Bucket, Slot
 from isotrain.parallel.data.store import Store
 from isotrain.precision.policy import Policy
 from isotrain.runtime.group import FINISHED, Group, Pending
+from isotrain.runtime.lines import user_site
 from isotrain.sharding.sharded import Sharded
 from isotrain.sharding.spread import Spread
 from isotrain.sharding.wrapper import Function, Wrapper
 from isotrain.torch_internals import (
+    accumulation_hooks,
     foreach,
     has_gradient_hooks,
     make_wrapper,
@@ -59,9 +63,8 @@ class Reducer:
 
     def __init__(self, store: Store, warn: WarnOnce, policy: Policy) -> None:
         self._store, self._mesh, self._warn = store, store.mesh, warn
-        store.on_gradient = self._arrived
-        # fp16's loss scale. Gradients are published without it.
-        self.loss_scale = policy.loss_scale
+        self._hooks: list[RemovableHandle] = []
+        self._watched = 0
         self._policy = policy
         self._running = False
         self._earlier: dict[Slot, Tensor] = {}
@@ -76,6 +79,26 @@ class Reducer:
         self._stages = self._mesh.along("pp", "pp")
         self._host_stages = self._mesh.along("control", "pp", host=True)
 
+    def watch_new_parameters(self) -> None:
+        """Hook the parameters that the store has taken in since the last call."""
+        for slot in self._store.slots[self._watched :]:
+            if slot.dtype.is_floating_point or slot.dtype.is_complex:
+                # Frozen weights get the hook too, in case they are unfrozen later.
+                piece, hook = slot.piece, _Arrival(weakref.ref(self), slot.index)
+                trainable = slot.parameter.requires_grad
+                self._hooks.append(piece.requires_grad_().register_post_accumulate_grad_hook(hook))
+                piece.requires_grad_(trainable)
+        self._watched = len(self._store.slots)
+
+    def close(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def scaled(self, roots: Roots) -> Roots:
+        """With fp16's loss scale, which `publish` takes out again."""
+        scale = self._policy.loss_scale
+        return roots if scale is None else [(root, (g * scale).to(g.dtype)) for root, g in roots]
+
     @contextmanager
     def accumulating(self, rescaled: bool = False) -> Iterator[None]:
         """Set `p.grad` aside, so that autograd starts afresh. End with `publish` or `hold_back`."""
@@ -83,7 +106,9 @@ class Reducer:
             for slot in self._store.slots:
                 self._set_aside(slot)
         self._holding_back = False
-        self._adds_to_earlier = not rescaled and self.loss_scale is None and self._stages.size == 1
+        self._adds_to_earlier = (
+            not rescaled and self._policy.loss_scale is None and self._stages.size == 1
+        )
         try:
             yield
         except BaseException:
@@ -96,7 +121,7 @@ class Reducer:
             raise
 
     def run(
-        self, seeds: Seeds, last: bool, retain_graph: bool = False, inputs: Sequence[Tensor] = ()
+        self, seeds: Roots, last: bool, retain_graph: bool = False, inputs: Sequence[Tensor] = ()
     ) -> None:
         """One backward pass. Gradients are summed over ranks if they are sharded, or if `last`."""
         reducing = last or self._store.stage >= 2
@@ -214,16 +239,17 @@ class Reducer:
                 ):
                     self._warn(
                         "gradient hook",
-                        f"The hook on {slot.name!r} sees the gradient of some rows only, which is "
-                        "right only if it is linear, like a mask. Change p.grad after "
-                        "engine.backward instead.",
+                        f"At {user_site()}, the hook on {slot.name!r} sees the gradient of some "
+                        "rows only, which is right only if it is linear, like a mask. Change "
+                        "p.grad after engine.backward instead.",
                     )
             elif isinstance(leaf, nn.Parameter) and self._mesh.job.size > 1:
                 self._warn(
                     "unprepared parameter",
-                    f"The loss depends on a parameter of shape {tuple(leaf.shape)} that is in no "
-                    "prepared model or optimizer, so its gradient covers this rank's rows only. "
-                    "Pass its model or optimizer to engine.prepare, or freeze it.",
+                    f"The loss at {user_site()} depends on a parameter of shape "
+                    f"{tuple(leaf.shape)} that is in no prepared model or optimizer, so its "
+                    "gradient covers this rank's rows only. Pass its model or optimizer to "
+                    "engine.prepare, or freeze it.",
                 )
         return arrivals
 
@@ -263,7 +289,8 @@ class Reducer:
                 self._queue.append((slots, missing))
                 self._awaited.update(dict.fromkeys(missing, missing))
 
-    def _arrived(self, slot: Slot) -> None:
+    def arrived(self, index: int) -> None:
+        slot = self._store.slots[index]
         if not self._running:
             raise IsotrainError(
                 f"{slot.name!r} got a gradient from this rank's rows alone. Call "
@@ -366,6 +393,24 @@ class Reducer:
                 sends, receives = [(own, h) for h in others], [(parts[h], h) for h in others]
                 stages.send_receive(sends, receives).wait()
                 self._summed[slot] = torch.stack([*parts.values()]).sum(0)
+
+
+class _Arrival(NamedTuple):
+    """Autograd holds its hooks where the garbage collector cannot see, so this holds nothing."""
+
+    reducer: weakref.ref[Reducer]
+    slot: int
+
+    def __call__(self, _: Tensor) -> None:
+        if (reducer := self.reducer()) is not None:
+            reducer.arrived(self.slot)
+
+
+def is_stored(parameter: Tensor) -> bool:
+    """Whether any Engine that is not closed has taken this parameter in, or any has sharded it."""
+    if isinstance(parameter, Sharded):
+        return True
+    return any(isinstance(hook, _Arrival) for hook in accumulation_hooks(parameter))
 
 
 def shares_weights(layout: Layout) -> bool:

@@ -5,20 +5,20 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from isotrain.errors import IsotrainError
 from isotrain.layout import Layout
-from isotrain.parallel.data.parameter import ShardedParameter
+from isotrain.parallel.data.parameter import Lender, ShardedParameter
 from isotrain.parallel.data.residency import Residency, Unit
 from isotrain.parallel.data.rounded import Rounded
 from isotrain.parallel.data.slots import Bucket, Peers, Slot, group_for_buckets
 from isotrain.runtime.mesh import Mesh
 from isotrain.sharding.regions import whole_region
 from isotrain.torch_internals import (
-    accumulation_hooks,
     has_compiled,
     has_gradient_hooks,
     mark_as_parameter,
@@ -39,13 +39,6 @@ def from_first_rank(tensor: Tensor, mesh: Mesh) -> Tensor:
     return value
 
 
-def is_stored(parameter: Tensor) -> bool:
-    """Whether any Engine's store has taken this parameter in."""
-    if isinstance(parameter, ShardedParameter):
-        return True
-    return any(isinstance(hook, _Arrival) for hook in accumulation_hooks(parameter))
-
-
 class Store:
     def __init__(self, mesh: Mesh) -> None:
         self.mesh = mesh
@@ -53,23 +46,26 @@ class Store:
         self.peers = Peers.of(mesh, sharded=self.stage > 0)
         self.residency = Residency(mesh.rollcall)
         self.slots: list[Slot] = []
-        self.forward_depth = 0
-        # Set by those who add to a slot: the gradient hook, and a pipeline's placeholder.
-        self.on_gradient: Callable[[Slot], None] = lambda slot: None
-        self.staged: Callable[[Slot, Callable[[], Tensor]], Tensor] = lambda slot, lend: lend()
         self._by_tensor: dict[int, Slot] = {}
         self._units: dict[Bucket, Unit] = {}
         self._halved: list[Bucket] = []
-        self._edits = mesh.edits
+        self._edits = mesh.phase.edits
 
     def slot_of(self, tensor: Tensor) -> Slot | None:
         """The slot of a parameter or of a piece."""
         return self._by_tensor.get(id(tensor))
 
     def add(
-        self, slots: Sequence[Slot], previous: Unit | None = None, stage: int = 3
+        self,
+        slots: Sequence[Slot],
+        previous: Unit | None = None,
+        lender: Lender | None = None,
+        stage: int = 3,
     ) -> Unit | None:
-        """Take in the parameters of one unit. Returns the unit if it is gathered for each use."""
+        """Take in the parameters of one unit. Returns the unit if it is gathered for each use.
+
+        Code that uses a sharded one outside its block gets it from `lender`, by default this.
+        """
         transient = []
         for group in group_for_buckets(slots, self.mesh.device):
             bucket = Bucket(group, self.mesh, min(stage, self.stage))
@@ -81,7 +77,7 @@ class Store:
                 self._halved.append(bucket)
         # In the model's order, which is the same on every rank; the buckets are not.
         for slot in slots:
-            self._adopt(slot)
+            self._adopt(slot, lender or self)
         for bucket in transient:
             bucket.free()
         if not transient:
@@ -90,7 +86,9 @@ class Store:
         self._units.update(dict.fromkeys(transient, unit))
         return unit
 
-    def add_loose(self, parameters: Iterable[nn.Parameter], stages: tuple[int, ...]) -> None:
+    def add_loose(
+        self, parameters: Iterable[nn.Parameter], stages: tuple[int, ...], lender: Lender | None
+    ) -> None:
         """Parameters of no model stay whole, since nothing tells when they are in use."""
         ranks = self.peers.model.size
         slots = [
@@ -104,7 +102,7 @@ class Store:
             )
             for p in parameters
         ]
-        self.add(slots, stage=2)
+        self.add(slots, lender=lender, stage=2)
 
     def shard_gradients(self, stepped: Iterable[tuple[Tensor, bool]]) -> None:
         """Given each parameter and whether its optimizer shards, choose how to sum each bucket.
@@ -121,10 +119,6 @@ class Store:
     def units_of(self, slots: Iterable[Slot]) -> list[Unit]:
         return list(dict.fromkeys(self._units[s.bucket] for s in slots if s.bucket in self._units))
 
-    @property
-    def in_forward(self) -> bool:
-        return self.forward_depth > 0
-
     def working(self, slot: Slot) -> Tensor:
         """What a module computes with, while the slot's unit is held."""
         bucket, piece = slot.bucket, slot.piece.requires_grad_(slot.parameter.requires_grad)
@@ -139,26 +133,37 @@ class Store:
         return Rounded.of(shown, bucket.rounded_to, restore)
 
     def lend(self, slot: Slot) -> Tensor:
-        def here() -> Tensor:
-            unit = self._units.get(slot.bucket)
-            if unit is None or unit.holds:
-                return self.working(slot)
-            self.residency.stop_rounding(slot.bucket)
-            with self.residency.borrow(unit):
-                piece = slot.piece.requires_grad_(slot.parameter.requires_grad).clone()
-            return piece if slot.present is None else slot.present(piece)
-
-        if not self.in_forward:
+        if not self.mesh.phase.in_forward:
             self.refresh()
-        return self.staged(slot, here)
+        return self.unsharded(slot)
+
+    def unsharded(self, slot: Slot) -> Tensor:
+        """The parameter to compute with, whether or not its unit is unsharded now."""
+        unit = self._units.get(slot.bucket)
+        if unit is None or unit.holds:
+            return self.working(slot)
+        self.residency.stop_rounding(slot.bucket)
+        with self.residency.borrow(unit):
+            piece = slot.piece.requires_grad_(slot.parameter.requires_grad).clone()
+        return piece if slot.present is None else slot.present(piece)
+
+    def differentiate(self, grad: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        """`torch.autograd.grad`, also with respect to parameters that zero=3 has sharded."""
+        self.residency.pin()
+
+        def leaf(x: Any) -> Any:
+            slot = self.slot_of(x)
+            return x if slot is None or slot.is_cut else slot.piece
+
+        return grad(args[0], tuple(map(leaf, args[1])), *args[2:], **kwargs)
 
     def before_edit(self) -> None:
         self.residency.drop_spares()
 
     def refresh(self) -> None:
         """Bring gathered and half-precision weights up to date with what the user has edited."""
-        if self._edits != self.mesh.edits:
-            self._edits = self.mesh.edits
+        if self._edits != self.mesh.phase.edits:
+            self._edits = self.mesh.phase.edits
             self.before_edit()
         self.publish(bucket for bucket in self._halved if bucket.is_stale)
 
@@ -186,7 +191,7 @@ class Store:
             bucket.view(slot).copy_(slot.parameter.detach())
             slot.parameter.data = bucket.view(slot)
 
-    def _adopt(self, slot: Slot) -> None:
+    def _adopt(self, slot: Slot, lender: Lender) -> None:
         parameter, bucket = slot.parameter, slot.bucket
         wrapped = slot.is_cut or bucket.separate
         on_gradient, on_accumulation = has_gradient_hooks(parameter)
@@ -209,7 +214,7 @@ class Store:
                 (slot.own_weights, slot.divided) if bucket.separate else (whole_piece, slot.held)
             )
             replacement = ShardedParameter(*place).requires_grad_(parameter.requires_grad)
-            vars(replacement).update(vars(parameter), slot=slot, lender=self)
+            vars(replacement).update(vars(parameter), slot=slot, lender=lender)
             mark_as_parameter(replacement)
             swap_contents(parameter, replacement)
         else:
@@ -220,19 +225,6 @@ class Store:
                 parameter.data = bucket.view(slot)
             slot.piece = parameter
 
-        if slot.dtype.is_floating_point or slot.dtype.is_complex:
-            # Frozen weights get the hook too, in case they are unfrozen later.
-            trainable = parameter.requires_grad
-            slot.piece.requires_grad_(True).register_post_accumulate_grad_hook(_Arrival(self, slot))
-            slot.piece.requires_grad_(trainable)
         slot.index = len(self.slots)
         self.slots.append(slot)
         self._by_tensor[id(parameter)] = self._by_tensor[id(slot.piece)] = slot
-
-
-class _Arrival:
-    def __init__(self, store: Store, slot: Slot) -> None:
-        self._store, self._slot = store, slot
-
-    def __call__(self, _: Tensor) -> None:
-        self._store.on_gradient(self._slot)

@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from isotrain import kernels
 from isotrain.kernels.checks import recording_apart
 from isotrain.kernels.dispatch import autocast_dtype
+from isotrain.nn.replacement import Replacement
 from isotrain.parallel.fusion.logits import deferred_logits
 from isotrain.parallel.fusion.probe import Form, Probe, settings
 from isotrain.parallel.fusion.recognition import Kernel, recogniser_for
-from isotrain.precision.casts import HALVES, Replacement
+from isotrain.precision.casts import HALVES
 from isotrain.torch_internals import own_parameters, without_dispatch_modes
 
 _CPU = torch.device("cpu")

@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from isotrain import kernels
+from isotrain.nn.replacement import Replacement
 from isotrain.parallel.fusion.probe import CASTS, Probe, is_activation
-from isotrain.precision.casts import Replacement
 from isotrain.torch_internals import has_call_hooks, own_modules, own_parameters
 
 # Computes a module's output, or gives None for an input that is left to the module.

@@ -2,27 +2,25 @@
 
 from __future__ import annotations
 
-import pickle
-import random
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-import numpy as np
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from isotrain.batch import nests, streams
-from isotrain.batch.context import GlobalBatch
-from isotrain.batch.formula import formula_of
-from isotrain.batch.share import axis_of, tag_of
+from isotrain import pytree
+from isotrain.batch.states import batch_of
+from isotrain.batch.tracker import RowTracker
 from isotrain.errors import IsotrainError
 from isotrain.parallel.attributes import attribute_tables, is_cache, rewound
+from isotrain.parallel.bare import causes_of, host_draws, signature_of_call
 from isotrain.parallel.data.store import Store
 from isotrain.parallel.intercept import Forward, swapped
 from isotrain.parallel.pipeline import outputs
 from isotrain.parallel.pipeline.pipeline import Pipeline
 from isotrain.parallel.pipeline.rehearsal import Blank, signature
 from isotrain.parallel.pipeline.staged import Form, Staged, Stored, value_of
+from isotrain.sharding.batch import BatchShard
 from isotrain.torch_internals import (
     function_modes,
     own_buffers,
@@ -43,7 +41,7 @@ class StagedBlock:
         block: nn.Module,
         stage: int,
         pipeline: Pipeline,
-        batch: GlobalBatch,
+        batch: RowTracker,
         store: Store,
     ) -> None:
         self._name, self._block, self._stage = name, block, stage
@@ -55,9 +53,9 @@ class StagedBlock:
         if pipeline.block is not None:
             return forward(*args, **kwargs)
         with without_modes():
-            given = nests.tensors((args, kwargs))
+            given = pytree.tensors((args, kwargs))
             pipeline.check(given)
-            if any(map(is_cache, nests.leaves((args, kwargs)))):
+            if any(map(is_cache, pytree.leaves((args, kwargs)))):
                 raise IsotrainError(
                     f"The block {self._name!r} was passed a key-value cache, which cannot span "
                     "pipeline stages. Call its transformers model with use_cache=False."
@@ -68,6 +66,9 @@ class StagedBlock:
             if stage in pipeline.running_stages:
                 output = self._call(forward, modes, (args, kwargs), [*map(value_of, inputs)])
                 values = self._checked(outputs.flatten(output), outline.forms)
+                known = {cause for x in given for cause in causes_of(x)}
+                found = (cause for x in pytree.tensors(output) for cause in causes_of(x))
+                self._batch.warn_of(cause for cause in found if cause not in known)
             else:
                 for (number, name), form in outline.stored.items():
                     stand_in = Stored.of(self._name, form, pipeline.wires.device)
@@ -75,12 +76,14 @@ class StagedBlock:
             pipeline.reached = stage
             pairs = zip(outline.forms, values, strict=True)
             staged = [Staged.following(inputs, pipeline, stage, *pair) for pair in pairs]
-            return outline.fill(staged, given, self._batch.share)
+            return outline.fill(
+                staged, given, batch_of(given) or self._batch.batch or BatchShard(1)
+            )
 
     def _call(self, forward: Forward, modes: Modes, arguments: Any, values: list[Tensor]) -> Any:
-        pairs = enumerate(zip(nests.tensors(arguments), values, strict=True))
-        tagged = (outputs.carry_tag(given, value, number) for number, (given, value) in pairs)
-        args, kwargs = nests.map_tensors(lambda _: next(tagged), arguments)
+        pairs = enumerate(zip(pytree.tensors(arguments), values, strict=True))
+        tagged = (outputs.carry_state(given, value, number) for number, (given, value) in pairs)
+        args, kwargs = pytree.map_tensors(lambda _: next(tagged), arguments)
         before = _contents((args, kwargs))
         with self._pipeline.making_nodes_of(self._name):
             set_function_modes(modes)
@@ -95,19 +98,19 @@ class StagedBlock:
             )
         return output
 
-    def _rehearsed(self, modes: Modes, arguments: Any) -> outputs.Outline:
-        block, given = self._block, nests.tensors(arguments)
+    def _rehearsed(self, modes: Modes, arguments: Any) -> outputs.OutputMeta:
+        block, given = self._block, pytree.tensors(arguments)
 
-        def rehearse(blank: Blank) -> outputs.Outline:
+        def rehearse(blank: Blank) -> outputs.OutputMeta:
             tables = [t for m in block.modules() for t in (own_parameters(m), own_buffers(m))]
             places = [(t, name) for t in tables for name, x in t.items() if x is not None]
             blanks = [blank(self._working_form(t[name])) for t, name in places]
-            values, draws = [blank(Form.of(x)) for x in given], _host_draws()
+            values, draws = [blank(Form.of(x)) for x in given], host_draws()
             known = [vars(module).copy() for module in block.modules()]
             # What the block caches, such as a rotary table, would be kept for the real run.
             with rewound(attribute_tables(block.modules())), swapped(places, blanks):
                 output = self._call(self._own_forward, modes, arguments, values)
-                outline = outputs.Outline.of(output)
+                outline = outputs.OutputMeta.of(output)
                 outline.stored = {
                     (number, name): Form.of(x)
                     for number, module in enumerate(block.modules())
@@ -115,7 +118,7 @@ class StagedBlock:
                     if isinstance(x, Tensor) and x.requires_grad
                     if x is not known[number].get(name)
                 }
-            if _host_draws() != draws:
+            if host_draws() != draws:
                 self._batch.warn(
                     "host draws in a block",
                     f"The block {self._name!r} draws from Python's or numpy's generator, which "
@@ -123,11 +126,15 @@ class StagedBlock:
                 )
             return outline
 
-        share = self._batch.share
-        state = (block.training, self._batch.in_parts, None if share is None else share.rows)
+        batch, in_micro_batch = self._batch.batch, self._batch.mesh.phase.in_micro_batch
+        state = (
+            block.training,
+            in_micro_batch,
+            batch and batch.rows,
+            signature_of_call(*arguments)[1],
+        )
         trainable = tuple(p.requires_grad for p in block.parameters())
-        tags = tuple((type(tag_of(x)).__name__, formula_of(x) is None, axis_of(x)) for x in given)
-        key = (self._kind, state, trainable, tags, signature(arguments))
+        key = (self._kind, state, trainable, signature(arguments))
         return self._pipeline.rehearsals.recall(key, rehearse)
 
     def _working_form(self, tensor: Tensor) -> Form:
@@ -146,13 +153,9 @@ class StagedBlock:
 
 def _contents(arguments: Any) -> list[Tensor]:
     """The tensors in some arguments, and in the attributes of objects such as a cache."""
-    leaves = nests.leaves(arguments)
+    leaves = pytree.leaves(arguments)
     objects = [x for x in leaves if not isinstance(x, Tensor | nn.Module)]
-    return nests.tensors([leaves, [getattr(x, "__dict__", None) for x in objects]])
-
-
-def _host_draws() -> bytes:
-    return pickle.dumps(streams.get_states([np.random, random]))
+    return pytree.tensors([leaves, [getattr(x, "__dict__", None) for x in objects]])
 
 
 def _kind(block: nn.Module) -> Hashable:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from isotrain import kernels
-from isotrain.batch.objective import Seeds
+from isotrain.batch.loss import Roots
 from isotrain.parallel.data.parameter import ShardedParameter
 from isotrain.sharding.wrapper import Function, Wrapper
 from isotrain.torch_internals import in_backward, never_compile_alone
@@ -35,12 +35,12 @@ class DeferredWeightGradients(TorchFunctionMode):
         super().__init__()
         self._postponed: list[tuple[Tensor, Callable[[], Tensor]]] = []
 
-    def take(self) -> Callable[[], Seeds]:
+    def take(self) -> Callable[[], Roots]:
         """The work that has been put off so far."""
         work, self._postponed = self._postponed, []
 
         @torch.no_grad()
-        def seeds() -> Seeds:
+        def seeds() -> Roots:
             return [(weight, gradient().to(weight.dtype)) for weight, gradient in work]
 
         return seeds

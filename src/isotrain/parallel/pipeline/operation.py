@@ -77,7 +77,9 @@ class Operation:
             new.is_weight = all(x.is_weight for x in staged)
             new.slice_of = staged[0] if self._name == "getitem" and len(given) == 1 else None
             # In the plain loop, a scalar is there for one rank alone to print.
-            return new if pipeline.in_step or form.shape or self._in_place else new.whole()
+            return (
+                new if pipeline.phase.in_lockstep or form.shape or self._in_place else new.whole()
+            )
 
         result = tree_map_only((Tensor, _Elsewhere), staged_result, result)
         if not self._in_place:
@@ -88,12 +90,14 @@ class Operation:
     def _needs_values(self) -> bool:
         if self._name == "getitem":
             return any(x.dtype == torch.bool for x in self._staged if x is not self._given[0])
-        leaves_the_graph = self._name in ("detach", "data", "cpu") and not self._pipeline.in_step
+        leaves_the_graph = (
+            self._name in ("detach", "data", "cpu") and not self._pipeline.phase.in_lockstep
+        )
         return self._name in _NEEDS_VALUES or leaves_the_graph
 
     def _onto_plain(self, stage: int) -> Any:
         pipeline, (args, kwargs) = self._pipeline, self._arguments
-        if not pipeline.scheduled:
+        if not pipeline.phase.scheduled:
             return self._on_all_ranks()
         if self._name not in ("add_", "sub_") or args[0].ndim:
             raise IsotrainError(

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from isotrain.batch import nests
+from isotrain import pytree
 from isotrain.batch.formula import (
     Formula,
+    Partial,
     Term,
     attach,
     evaluate,
@@ -20,131 +21,134 @@ from isotrain.batch.formula import (
     replace_terms,
     terms_of,
 )
-from isotrain.batch.share import AXIS, Share, axis_of, set_tag, tag_of
+from isotrain.batch.states import RowState, Shard, Unknown, merged, set_state, state_of
 from isotrain.errors import IsotrainError
 from isotrain.parallel.pipeline.staged import Form
+from isotrain.parallel.row_probe import presumed_state
+from isotrain.runtime.lines import Site
+from isotrain.sharding.batch import BatchShard
 
-_INPUT = "input "
+_INPUT = "a block's input"
 
 
-def carry_tag(source: Tensor, value: Tensor, number: int) -> Tensor:
-    """Tag a block's input as its placeholder is. A formula is left outside, under its number."""
+def carry_state(source: Tensor, value: Tensor, number: int) -> Tensor:
+    """Give a block's input its placeholder's state. A formula stays outside, under its number."""
     if formula_of(source) is None:
-        set_tag(value, tag_of(source))
-        value.__dict__[AXIS] = axis_of(source)
+        set_state(value, state_of(source))
         return value
-    return attach(value, Term("shared", value.detach(), 1, value.dtype, f"{_INPUT}{number}"))
+    return attach(
+        value, Term("replicated", value.detach(), 1, value.dtype, Site(_INPUT, (number,)))
+    )
 
 
 def flatten(output: Any) -> list[Tensor]:
     """The output's tensors, and then the totals and counts that its formulas are made of."""
-    tensors = nests.tensors(output)
+    tensors = pytree.tensors(output)
     formulas = [formula for tensor in tensors if (formula := formula_of(tensor))]
     terms = dict.fromkeys(term for formula in formulas for term in terms_of(formula))
-    own = [term for term in terms if not term.site.startswith(_INPUT)]
+    own = [term for term in terms if term.site.line != _INPUT]
     return tensors + [x for term in own for x in (term.total, term.count) if isinstance(x, Tensor)]
 
 
 @dataclass
-class Outline:
-    """A rehearsed output, from which every rank builds the same staged one."""
+class OutputMeta:
+    """What shape inference has learnt of an output, from which every rank builds the staged one."""
 
     template: Any
     forms: list[Form]
-    tags: list[Formula | Share | None]
-    axes: list[int | None]
+    states: list[Formula | RowState | None]
     # Tensors with a gradient that the block left in attributes: by module's number and name.
     stored: dict[tuple[int, str], Form] = dataclasses.field(default_factory=dict)
 
     @classmethod
-    def of(cls, output: Any) -> Outline:
-        tags = []
-        for tensor in nests.tensors(output):
-            tag = tag_of(tensor)
-            tags.append(formula_of(tensor) or (tag if isinstance(tag, Share) else None))
+    def of(cls, output: Any) -> OutputMeta:
+        states = [formula_of(tensor) or state_of(tensor) for tensor in pytree.tensors(output)]
         forms = [Form.of(tensor) for tensor in flatten(output)]
-        axes = [*map(axis_of, nests.tensors(output))]
-        return cls(nests.map_tensors(lambda _: _Hole(), output), forms, tags, axes)
+        return cls(pytree.map_tensors(lambda _: _Hole(), output), forms, states)
 
-    def fill(self, staged: Sequence[Tensor], inputs: Sequence[Tensor], share: Share | None) -> Any:
-        remaining, rebuilt = iter(staged[len(self.tags) :]), {}
-
-        def current(tag: Share | None) -> Share | None:
-            return share.doubting(tag.doubt) if share and tag and tag.doubt else tag and share
+    def fill(self, staged: Sequence[Tensor], inputs: Sequence[Tensor], batch: BatchShard) -> Any:
+        """Causes that arise inside the block are left out: the stage that runs it warns of them."""
+        remaining, rebuilt = iter(staged[len(self.states) :]), {}
+        given = merged(*(s.causes for x in inputs if isinstance(s := state_of(x), Unknown)))
 
         def rebuild(term: Term) -> Formula:
-            if term.site.startswith(_INPUT):
-                given = formula_of(inputs[int(term.site.removeprefix(_INPUT))])
-                assert given is not None
-                return given
+            if term.site.line == _INPUT:
+                formula = formula_of(inputs[term.site.columns[0] or 0])
+                assert formula is not None
+                return formula
             if term not in rebuilt:
                 real = term.map_tensors(lambda _: next(remaining))
-                rebuilt[term] = dataclasses.replace(real, share=current(term.share))
+                rebuilt[term] = dataclasses.replace(real, batch=term.batch and batch, causes=given)
             return rebuilt[term]
 
-        for tensor, tag, axis in zip(staged, self.tags, self.axes, strict=False):
-            if tag is None or isinstance(tag, Share):
-                set_tag(tensor, current(tag))
-                tensor.__dict__[AXIS] = axis
+        for tensor, state in zip(staged, self.states, strict=False):
+            if isinstance(state, Shard):
+                set_state(
+                    tensor,
+                    dataclasses.replace(
+                        state,
+                        batch=dataclasses.replace(batch, packed=True)
+                        if state.batch.packed
+                        else batch,
+                    ),
+                )
+            elif isinstance(state, Unknown | Partial):
+                set_state(
+                    tensor, (not given and presumed_state(tensor, inputs)) or Unknown(batch, given)
+                )
+            elif isinstance(state, RowState | None):
+                set_state(tensor, state)
             else:
-                attach(tensor, replace_terms(tag, rebuild))
+                attach(tensor, replace_terms(state, rebuild))
         tensors = iter(staged)
-        return nests.map_nest(lambda x: next(tensors) if isinstance(x, _Hole) else x, self.template)
+        return pytree.map_leaves(
+            lambda x: next(tensors) if isinstance(x, _Hole) else x, self.template
+        )
 
 
 class _Hole:
     """Where a tensor goes."""
 
 
-def merge(outputs: Sequence[Any], parts: Sequence[Share], whole: Share) -> Any:
-    """The output of one call on the whole batch, from those of calls on its parts."""
-    columns = iter(zip(*(nests.tensors(output) for output in outputs), strict=True))
+def merge(outputs: Sequence[Any], whole: BatchShard) -> Any:
+    """The output of one call on the whole batch, from those of calls on its micro-batches."""
+    columns = iter(zip(*(pytree.tensors(output) for output in outputs), strict=True))
 
     def joined(_: Tensor) -> Tensor:
         column: tuple[Tensor, ...] = next(columns)
-        formulas = [formula for tensor in column if (formula := formula_of(tensor))]
-        if formulas:
+        if formulas := [formula for tensor in column if (formula := formula_of(tensor))]:
             return _merge_formulas(formulas, whole)
-        dim = max(axis_of(tensor) or 0 for tensor in column)
-        sizes = [tensor.shape[dim] if tensor.ndim else 0 for tensor in column]
-        if all(
-            size * parts[0].rows == sizes[0] * p.rows > 0
-            for size, p in zip(sizes, parts, strict=True)
-        ):
-            tags = [tag for tensor in column if isinstance(tag := tag_of(tensor), Share)]
-            if tags:
-                result = torch.cat(column, dim)
-                result.__dict__[AXIS] = axis_of(column[0])
-                doubt = next((tag.doubt for tag in tags if tag.doubt), None)
-                set_tag(result, whole.doubting(doubt) if doubt else whole)
-                return result
-        if any(isinstance(tag_of(tensor), Share) for tensor in column):
+        states = [state for x in column if isinstance(state := state_of(x), Shard | Unknown)]
+        if not states:
+            return column[0]
+        dims = {state.dim if isinstance(state, Shard) else 0 for state in states}
+        has_segments = any(isinstance(s, Shard) and (s.segments or s.scattered) for s in states)
+        if len(dims) > 1 or has_segments or not column[0].ndim:
             raise IsotrainError(
                 f"The model returns a tensor of shape {tuple(column[0].shape)} that is neither its "
                 "rows nor a sum or mean over them, so micro-batches' results cannot be joined. "
                 "Use engine.forward_backward, or micro=1."
             )
-        return column[0]
+        result = torch.cat(column, dim := dims.pop())
+        doubted = [state.causes for state in states if isinstance(state, Unknown)]
+        set_state(result, Unknown(whole, merged(*doubted)) if doubted else Shard(whole, dim))
+        return result
 
-    return nests.map_tensors(joined, outputs[0])
+    return pytree.map_tensors(joined, outputs[0])
 
 
-def _merge_formulas(formulas: Sequence[Formula], whole: Share) -> Tensor:
-    merged = {}
-    for terms in zip(*map(terms_of, formulas), strict=True):
-        first = terms[0]
-        doubt = next((t.share.doubt for t in terms if t.share and t.share.doubt), None)
-        term = dataclasses.replace(
-            first, share=first.share and dataclasses.replace(whole, doubt=doubt)
+def _merge_formulas(formulas: Sequence[Formula], whole: BatchShard) -> Tensor:
+    joined = {}
+    for first, *others in zip(*map(terms_of, formulas), strict=True):
+        joined[first] = dataclasses.replace(
+            first,
+            total=sum((term.total for term in others), first.total),
+            count=None if first.count is None else sum((t.count for t in others), first.count),
+            batch=first.batch and whole,
+            causes=merged(first.causes, *(term.causes for term in others)),
+            divisors=sum((term.divisors for term in others), first.divisors),
         )
-        counts_up = first.counts_rows or len({t.number for t in terms}) > 1
-        if first.kind != "divisor" or counts_up:
-            term.total = sum((t.total for t in terms[1:]), first.total)
-            term.number, term.counts_rows = sum(t.number for t in terms), counts_up
-        if first.kind != "divisor" and first.count is not None:
-            term.count = sum(t.count for t in terms)
-        merged[first] = term
-    formula = replace_terms(formulas[0], merged.__getitem__)
+    formula = replace_terms(formulas[0], joined.__getitem__)
     return attach(
-        evaluate(formula, {term: term.local_value() for term in merged.values()}), formula
+        evaluate(formula, {term: term.local_value() for term in joined.values()}), formula
     )

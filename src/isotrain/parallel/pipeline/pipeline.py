@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from isotrain.batch import nests
-from isotrain.batch.context import GlobalBatch
-from isotrain.batch.objective import Holder, Seeds
-from isotrain.batch.share import AXIS, Share, axis_of, tag_of
+from isotrain.batch import splitting
+from isotrain.batch.loss import LossOwner, Roots
+from isotrain.batch.states import state_of
+from isotrain.batch.tracker import RowTracker
 from isotrain.errors import IsotrainError
 from isotrain.parallel.data.slots import Slot
 from isotrain.parallel.data.store import Store
@@ -26,6 +27,7 @@ from isotrain.parallel.pipeline.staged import Form, Staged, Stored, link, not_re
 from isotrain.parallel.pipeline.stages import Stages
 from isotrain.parallel.pipeline.wires import Wires
 from isotrain.runtime.lines import user_line
+from isotrain.sharding.batch import BatchShard
 from isotrain.sharding.wrapper import Function, Wrapper
 from isotrain.torch_internals import (
     in_backward,
@@ -39,16 +41,14 @@ from isotrain.torch_internals import (
 _HIDDEN_OUTPUTS = ("output_attentions", "output_router_logits")
 
 
-class Pipeline(Holder):
-    def __init__(self, batch: GlobalBatch, store: Store) -> None:
+class Pipeline(LossOwner):
+    def __init__(self, batch: RowTracker, store: Store) -> None:
         self._batch, self._store, self._mesh = batch, store, batch.mesh
         layout = self._mesh.layout
         self.wires = Wires(self._mesh)
         self._last = layout.pp * stages_a_rank(layout) - 1
         self.own_stages = list(range(self.wires.ranks.index, self._last + 1, layout.pp))
-        # Under a schedule, each pass runs one stage, and cannot wait for a later one.
-        self.scheduled = False
-        self.in_step = False
+        self.phase = self._mesh.phase
         self.running_stages = set(self.own_stages)
         self.reached = 0
         # Stands for the micro-batch that a plain call of the model has come to.
@@ -60,7 +60,6 @@ class Pipeline(Holder):
         self._buffers: list[tuple[dict[str, Any], str, int]] = []
         # The numbers of the autograd nodes that each block call made, and the block.
         self._inside: list[tuple[int, int, str]] = []
-        store.staged = self._stage_weight
 
     def add_model(self, model: nn.Module, stages: Stages) -> None:
         self._models.append(model)
@@ -71,11 +70,13 @@ class Pipeline(Holder):
 
     @contextmanager
     def running(self, stage: int | None) -> Iterator[None]:
-        self.scheduled, self.running_stages = True, set() if stage is None else {stage}
+        """Under a schedule, each pass runs one stage, and cannot wait for a later one."""
+        self.running_stages = set() if stage is None else {stage}
         try:
-            yield
+            with self.phase.during(scheduled=True):
+                yield
         finally:
-            self.scheduled, self.running_stages = False, set(self.own_stages)
+            self.running_stages = set(self.own_stages)
 
     def finish_step(self) -> None:
         """Wait for what is under way, and give all stages the running statistics of each."""
@@ -89,55 +90,36 @@ class Pipeline(Holder):
 
     def run_model(self, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A forward pass. In the plain loop it goes in micro-batches, which fill the pipeline."""
-        if self._store.forward_depth > 1:
-            return forward(*args, **kwargs)
         self._refuse_hidden_outputs(kwargs)
-        batch, rows = self._batch, nests.count_rows((args, kwargs)) or 1
-        count = 1 if self.scheduled else min(self._mesh.layout.micro, rows)
+        batch, rows = self._batch, splitting.count_rows((args, kwargs)) or 1
+        count = 1 if self.phase.scheduled else min(self._mesh.layout.micro, rows)
         self.reached = 0
-        if count == 1 or batch.share is None:
+        if count == 1 or batch.batch is None:
             output = forward(*args, **kwargs)
         else:
             output = self._in_parts(forward, (args, kwargs), rows, count)
-        if not self.scheduled:
+        if not self.phase.scheduled:
             self.wires.drain()
         return output
 
     def _in_parts(self, forward: Forward, arguments: Any, rows: int, count: int) -> Any:
-        batch = self._batch
-        assert batch.share is not None
-        whole = batch.share.with_rows(nests.tensors(arguments), rows)
-        randomness, results, parts = batch.randomness.snapshot(everything=True), [], []
-        versions = {}
-        for selection, part in (whole.part(index, count) for index in range(count)):
-
-            def cut(x: Tensor, selection: slice = selection) -> Tensor:
-                piece = x[selection] if x.shape[:1] == (rows,) else x
-                piece.__dict__[AXIS] = axis_of(x)
-                return piece
-
-            with without_modes():
-                args, kwargs = nests.map_tensors(cut, arguments)
-                own = [x for x in nests.tensors((args, kwargs)) if tag_of(x) is None]
-                batch.mark(own, part)
-                batch.randomness.restore(randomness)
-                versions = batch.buffer_versions()
-            self.reached, self.part = 0, object()
-            try:
-                with batch.working_on(part, in_parts=True):
-                    results.append(forward(*args, **kwargs))
-                    batch.mark_output(results[-1], part)
-            finally:
-                self.part = None
-            parts.append(part)
+        tracker, results = self._batch, []
         with without_modes():
-            for name, _ in batch.buffer_versions().items() - versions.items():
-                batch.warn(
-                    "buffer in parts",
-                    f"The buffer {name!r} changes in each forward pass, so micro-batches change it "
-                    "more often than one process would. Use micro=1.",
-                )
-            return _joined(results, parts, whole)
+            whole = tracker.batch_in(arguments)
+            parts = splitting.micro_batches(arguments, whole, rows, count, is_call=True)
+            randomness = tracker.randomness.snapshot(everything=True)
+        with tracker.in_micro_batches():
+            for (args, kwargs), part in parts:
+                with without_modes():
+                    tracker.randomness.restore(randomness)
+                self.reached, self.part = 0, object()
+                try:
+                    with tracker.working_on(part, is_micro_batch=True):
+                        results.append(forward(*args, **kwargs))
+                finally:
+                    self.part = None
+        with without_modes():
+            return _joined(results, whole)
 
     def _refuse_hidden_outputs(self, kwargs: dict[str, Any]) -> None:
         configs = [getattr(model, "config", None) for model in self._models]
@@ -148,9 +130,16 @@ class Pipeline(Holder):
                     f"cannot carry between stages. Set {option}=False, or use a layout without pp."
                 )
 
-    def _stage_weight(self, slot: Slot, lend: Callable[[], Tensor]) -> Tensor:
+    def before_edit(self) -> None:
+        self._store.before_edit()
+
+    def lend(self, slot: Slot) -> Tensor:
+        """A parameter that is used outside its module, as a value of the nearest stage with it."""
+        if not self.phase.in_forward:
+            self._store.refresh()
+        lend = functools.partial(self._store.unsharded, slot)
         if self.block is not None:
-            if not self.running_stages.intersection(slot.stages) and not self._batch.rehearsing:
+            if not self.running_stages.intersection(slot.stages) and not self.phase.dry_run:
                 raise IsotrainError(
                     f"The block {self.block!r} uses {slot.name!r}, which is on "
                     "another stage. Register that parameter on the block too."
@@ -158,7 +147,7 @@ class Pipeline(Holder):
             form = Form(slot.shape, slot.compute_dtype, False)
             return (
                 torch.zeros(form.shape, dtype=form.dtype, device=self.wires.device)
-                if self._batch.rehearsing
+                if self.phase.dry_run
                 else lend()
             )
         if in_backward() and self.running_stages.intersection(slot.stages):
@@ -186,7 +175,7 @@ class Pipeline(Holder):
                 self._inside.append((start, next_sequence_number(), block))
 
     def everywhere(self, tensor: Staged, reason: str) -> Tensor:
-        if self.scheduled:
+        if self.phase.scheduled:
             raise IsotrainError(
                 f"{user_line()} needs a value of stage {tensor.stage} on every rank ({reason}), "
                 "but inside forward_backward the stages are at different micro-batches. Use the "
@@ -194,7 +183,7 @@ class Pipeline(Holder):
             )
         tensor.check_graph()
         self._check_part(tensor)
-        if not self.in_step:
+        if not self.phase.in_lockstep:
             self._mesh.rollcall.meet_model(f"reading a value of stage {tensor.stage}")
         return self.wires.broadcast(tensor)
 
@@ -202,7 +191,7 @@ class Pipeline(Holder):
         """The tensor on `stage`, relayed through the stages between so that order is kept."""
         if not isinstance(tensor, Staged) or tensor.stage == stage:
             return tensor
-        if self.scheduled and tensor.stage > stage:
+        if self.phase.scheduled and tensor.stage > stage:
             raise IsotrainError(
                 f"At {user_line()}, {user} runs on stage {stage} but needs a tensor from stage "
                 f"{tensor.stage}, which a schedule cannot carry. Register the model's modules in "
@@ -216,7 +205,7 @@ class Pipeline(Holder):
                     f"At {user_line()}, a checkpoint covers more than one stage, which a pipeline "
                     "cannot recompute. Checkpoint each block by itself, or use recompute=full."
                 )
-            if not self.in_step:
+            if not self.phase.in_lockstep:
                 self._mesh.rollcall.meet_model(f"using a value of stage {tensor.stage}")
             tensor.arrived[following] = self.wires.hop(
                 tensor, following, following in self.running_stages
@@ -246,7 +235,7 @@ class Pipeline(Holder):
                 nodes += following
 
     def _check_part(self, tensor: Staged) -> None:
-        of_rows = not tensor.is_weight or tag_of(tensor) is not None
+        of_rows = not tensor.is_weight or state_of(tensor) is not None
         if of_rows and tensor.part not in (None, self.part) and not in_backward():
             raise IsotrainError(
                 f"{user_line()} uses a tensor that the model or a hook stored while the call ran "
@@ -254,32 +243,28 @@ class Pipeline(Holder):
                 "it inside engine.forward_backward, or use micro=1."
             )
 
-    def held(self, value: Tensor) -> Tensor:
+    def counted(self, value: Tensor) -> Tensor:
         self.check([value])
         stage = value.stage if isinstance(value, Staged) else self._last
         if stage not in self.running_stages:
             return torch.zeros(value.shape, dtype=value.dtype, device=self.wires.device)
-        return _whole(value_of(value)).detach().clone()
+        return super().counted(value_of(value))
 
-    def seeds(self, value: Tensor, gradient: Tensor) -> Seeds:
+    def roots(self, value: Tensor, gradient: Tensor) -> Roots:
         if not isinstance(value, Staged):
-            return super().seeds(value, gradient * (self._last in self.running_stages))
+            return super().roots(value, gradient * (self._last in self.running_stages))
         start = link(lambda: torch.zeros((), device=self.wires.device), [value])
-        real = [] if value.value is None else super().seeds(_whole(value.value), gradient)
+        real = [] if value.value is None else super().roots(value.value, gradient)
         return [(start, torch.zeros_like(start)), *real]
 
 
-def _joined(results: list[Any], parts: list[Share], whole: Share) -> Any:
+def _joined(results: list[Any], whole: BatchShard) -> Any:
     """Merge the micro-batches' results, the only use that they are fit for afterwards."""
     marks = {id(x): (x, x.part) for x in outputs.flatten(results) if isinstance(x, Staged)}
     for tensor, _ in marks.values():
         tensor.part = None
-    merged = outputs.merge(results, parts, whole)
+    merged = outputs.merge(results, whole)
     for key in marks.keys() - map(id, outputs.flatten(merged)):
         tensor, part = marks[key]
         tensor.part = part
     return merged
-
-
-def _whole(tensor: Tensor) -> Tensor:
-    return tensor.whole() if isinstance(tensor, Wrapper) else tensor

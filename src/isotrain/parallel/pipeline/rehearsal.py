@@ -10,9 +10,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from isotrain.batch import nests, streams
-from isotrain.batch.context import GlobalBatch
+from isotrain import pytree
+from isotrain.batch.partial import unseen_by_checkpoints
+from isotrain.batch.tracker import RowTracker
 from isotrain.parallel.pipeline.staged import Form
+from isotrain.rng import generators
 from isotrain.torch_internals import fake_tensors
 
 T = TypeVar("T")
@@ -29,7 +31,7 @@ def signature(nest: Any) -> Hashable:
         simple = isinstance(leaf, int | float | str | slice | torch.dtype | None) or leaf is ...
         return repr(leaf) if simple else type(leaf)
 
-    return tuple(map(describe, nests.leaves(nest)))
+    return tuple(map(describe, pytree.leaves(nest)))
 
 
 @contextmanager
@@ -45,7 +47,7 @@ def _without_logs(mode: Any) -> Iterator[None]:
 
 
 class Rehearsals:
-    def __init__(self, batch: GlobalBatch) -> None:
+    def __init__(self, batch: RowTracker) -> None:
         self._batch = batch
         self._device = batch.mesh.device
         self._known: dict[Hashable, Any] = {}
@@ -66,21 +68,18 @@ class Rehearsals:
         return result
 
     def _rehearse(self, rehearse: Callable[[Blank], T], fake: bool) -> T:
-        self._batch.rehearsing = True
-        try:
-            with (
-                streams.forked(streams.torch_generators(self._device)),
-                # A checkpoint around the block must not count what this saves.
-                torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved),
-            ):
-                if fake:
-                    # Code that looks at values, such as a router's, fails on fake tensors in
-                    # many ways. A real fault comes up again on the zeros below.
-                    with suppress(Exception), _without_logs(fake_tensors()):
-                        return rehearse(self._blank)
-                return rehearse(self._blank)
-        finally:
-            self._batch.rehearsing = False
+        with (
+            self._batch.mesh.phase.during(dry_run=True),
+            generators.forked(generators.torch_generators(self._device)),
+            # A checkpoint around the block must not count what this saves.
+            unseen_by_checkpoints(),
+        ):
+            if fake:
+                # Code that looks at values, such as a router's, fails on fake tensors in many
+                # ways. A real fault comes up again on the zeros below.
+                with suppress(Exception), _without_logs(fake_tensors()):
+                    return rehearse(self._blank)
+            return rehearse(self._blank)
 
     def _blank(self, form: Form) -> Tensor:
         zeros = torch.zeros(form.shape, dtype=form.dtype, device=self._device)

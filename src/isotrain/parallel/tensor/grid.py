@@ -34,7 +34,6 @@ class Grid:
         self.table = Table.of(mesh.layout)
         self.sizes = self.table.sizes
         self.rank = tuple(mesh.coordinates()[name] for name in names)
-        self.inside_model = False
         # How often each operation had to gather what the layout had split.
         self.gathers: Counter[str] = Counter()
         # The last inputs of linear layers, for the layers beside them to share.
@@ -47,6 +46,11 @@ class Grid:
             for count in range(1, len(wide) + 1)
             for axes in itertools.combinations(wide, count)
         }
+
+    @property
+    def inside_model(self) -> bool:
+        # A pipeline's stages are at different points, so their ranks could not compare calls.
+        return self.mesh.phase.in_lockstep or self.mesh.layout.pp > 1
 
     @property
     def in_step(self) -> bool:

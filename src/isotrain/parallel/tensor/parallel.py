@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from isotrain.batch.states import with_state_of
 from isotrain.errors import InputError
 from isotrain.parallel.blocks import find_blocks
 from isotrain.parallel.plan import Plan
@@ -41,16 +42,6 @@ class TensorParallel:
                 self._placements[id(parameter)] = placement
         if mesh.layout.tp > 1 and mesh.job.rank == 0 and plan.replicated_share > 0.05:
             _log.warning("With tp=%d, %s", mesh.layout.tp, plan.replicated_summary())
-
-    @property
-    def inside_model(self) -> bool:
-        """Whether the model is running, so that all ranks are known to make the same calls."""
-        return self.grid.inside_model
-
-    @inside_model.setter
-    def inside_model(self, inside: bool) -> None:
-        self.grid.inside_model = inside
-        self.grid.recent_inputs.clear()
 
     def regions(self, parameter: Tensor) -> tuple[Region, ...] | None:
         """What each rank of the `cp` and `tp` axes holds; None if each holds it all."""
@@ -98,7 +89,9 @@ class TensorParallel:
             local = part(self.grid, value, target)
             # A mere slice would keep the whole tensor alive.
             is_slice = set(source.cuts) <= set(target.cuts)
-            return place(self.grid, local.clone() if is_slice else local, target)
+            return with_state_of(
+                value, place(self.grid, local.clone() if is_slice else local, target)
+            )
 
 
 def _is_hidden_state(value: Any) -> bool:

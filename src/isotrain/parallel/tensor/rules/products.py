@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -137,11 +138,11 @@ def _shared_input(grid: Grid, tensor: Tensor, scheme: _Scheme) -> tuple[Tensor, 
         return part(grid, tensor, scheme.input, scheme.axes), source
     tracked = local.requires_grad and torch.is_grad_enabled()
     key = (id(tensor), local._version, tracked, scheme.input, scheme.axes)
-    for known, _, moved, known_source in grid.recent_inputs:
-        if known == key:
+    for known, alive, moved, known_source in grid.recent_inputs:
+        if known == key and alive() is tensor:
             return moved, known_source
     moved = part(grid, tensor, scheme.input, scheme.axes)
-    grid.recent_inputs.append((key, tensor, moved, source))
+    grid.recent_inputs.append((key, weakref.ref(tensor), moved, source))
     return moved, source
 
 

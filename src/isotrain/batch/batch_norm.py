@@ -4,7 +4,13 @@ import torch
 from torch import Tensor
 
 from isotrain.batch.collectives import sum_over_ranks
+from isotrain.batch.rules.signature import Signature, all_but
 from isotrain.runtime.mesh import Mesh
+
+
+def signature(x: Tensor) -> Signature:
+    """With the global batch's statistics, it keeps all but the channels apart."""
+    return Signature([(x, labels := all_but([1], x.ndim))], labels)
 
 
 def batch_norm(
@@ -16,7 +22,7 @@ def batch_norm(
     momentum: float,
     eps: float,
     mesh: Mesh,
-    filler: bool,
+    is_dummy: bool,
 ) -> Tensor:
     """`F.batch_norm` in training, as if `x` held every rank's rows."""
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
@@ -26,7 +32,7 @@ def batch_norm(
     # Each rank's moments about its own mean, which lose no precision when they are combined.
     own_mean = wide.sum(others) / max(size, 1)
     own_squares = (wide - own_mean.view(by_channel)).square().sum(others)
-    own = torch.stack([torch.full_like(own_mean, size), own_mean, own_squares]) * (not filler)
+    own = torch.stack([torch.full_like(own_mean, size), own_mean, own_squares]) * (not is_dummy)
     table = wide.new_zeros((mesh.data.size, *own.shape))
     table[mesh.data.index] = own
     sizes, means, squares = sum_over_ranks(table, mesh, "BatchNorm").unbind(1)

@@ -26,19 +26,19 @@ class Gathered:
         with torch.inference_mode(False):
             form = {"dtype": source.dtype, "device": source.device}
             self.whole = torch.empty(source.shape, **form) if blank else source.whole()
-        self._edits = self._mesh.edits
+        self._edits = self._mesh.phase.edits
 
     def refresh(self) -> None:
-        if self._edits != self._mesh.edits:
+        if self._edits != self._mesh.phase.edits:
             self.whole.copy_(self._source.whole())
-            self._edits = self._mesh.edits
+            self._edits = self._mesh.phase.edits
 
     def write_back(self) -> None:
         self._source.local.copy_(self._source.spread.select(self.whole))
-        self._edits = self._mesh.edits = self._mesh.edits + 1
+        self._edits = self._mesh.phase.edits = self._mesh.phase.edits + 1
 
-    def with_windows(self, result: Any) -> Any:
-        """An operation's result, with each view of the copy made a window."""
+    def with_views(self, result: Any) -> Any:
+        """An operation's result, with each view of the copy made a view."""
         memory = self.whole.untyped_storage().data_ptr()
 
         def mark(tensor: Tensor) -> Tensor:
@@ -46,14 +46,14 @@ class Gathered:
                 return tensor
             if tensor.untyped_storage().data_ptr() != memory:
                 return tensor
-            window = tensor.as_subclass(Window)
-            window.gathered = self
-            return window
+            view = tensor.as_subclass(GatheredView)
+            view.gathered = self
+            return view
 
         return tree_map_only(Tensor, mark, result)
 
 
-class Window(Tensor):
+class GatheredView(Tensor):
     """As with a view, changing it changes the sharded tensor, and the reverse."""
 
     gathered: Gathered
@@ -68,15 +68,15 @@ class Window(Tensor):
         with without_subclasses():
             if name in OWN:
                 return func(*args, **kwargs)
-            windows = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Window)]
-            for window in windows:
-                window.gathered.refresh()
-            before = [version(window) for window in windows]
+            views = [x for x in tree_leaves((args, kwargs)) if isinstance(x, GatheredView)]
+            for view in views:
+                view.gathered.refresh()
+            before = [version(view) for view in views]
             result = func(*args, **kwargs)
-            for window, earlier in zip(windows, before, strict=True):
-                if name in FUSED_UPDATES or version(window) != earlier:
-                    window.gathered.write_back()
-                result = window.gathered.with_windows(result)
+            for view, earlier in zip(views, before, strict=True):
+                if name in FUSED_UPDATES or version(view) != earlier:
+                    view.gathered.write_back()
+                result = view.gathered.with_views(result)
             return result
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:

@@ -15,20 +15,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from isotrain.batch import streams
-from isotrain.batch.share import Share
 from isotrain.errors import IsotrainError
+from isotrain.rng import generators
 from isotrain.runtime.group import Group
+from isotrain.sharding.batch import BatchShard
 from isotrain.torch_internals import in_backward
 
 _LOW = 0xFFFFFFFF
+_UNREPEATABLE = (
+    "A checkpoint around a whole prepared model cannot repeat its dropout or noise. Checkpoint the "
+    "blocks inside the model, or use the layout's recompute=full."
+)
 
 
 class Randomness:
     def __init__(self, device: torch.device, exact: bool) -> None:
         self.exact = exact
         self._device = device
-        self._generators = streams.torch_generators(device)
+        self._generators = generators.torch_generators(device)
         # Evaluation counts apart, so that it can run on one rank without moving training's seeds.
         self._passes = {"training": 0, "other": 0}
         self._depth = 0
@@ -51,12 +55,12 @@ class Randomness:
         self._passes.update(state)
 
     def snapshot(self, everything: bool = False) -> Any:
-        generators = streams.all_generators(self._device) if everything else self._generators
-        return streams.get_states(generators), self.state_dict()
+        chosen = generators.all_generators(self._device) if everything else self._generators
+        return generators.get_states(chosen), self.state_dict()
 
     def restore(self, snapshot: Any) -> None:
         states, passes = snapshot
-        streams.set_states(streams.all_generators(self._device)[: len(states)], states)
+        generators.set_states(generators.all_generators(self._device)[: len(states)], states)
         self.load_state_dict(passes)
 
     def align(self, group: Group, everything: bool = False) -> None:
@@ -65,34 +69,41 @@ class Randomness:
             self.restore(group.broadcast_object(self.snapshot(everything)))
 
     @contextmanager
-    def forward_pass(self, share: Share, training: bool) -> Iterator[None]:
+    def forward_pass(self, batch: BatchShard, training: bool) -> Iterator[None]:
         if self.in_pass:
             yield
             return
         kind = "training" if training else "other"
         self._passes[kind] += not in_backward()
-        self._unrepeatable = in_backward()
-        try:
-            with self._forked(streams.mix(streams.fingerprint(), kind, self._passes[kind]), share):
-                yield
-        finally:
-            self._unrepeatable = False
-
-    def for_rows(self, share: Share) -> AbstractContextManager[None]:
-        """Around one draw for rows, inside a pass or not."""
-        if self._unrepeatable:
-            raise IsotrainError(
-                "A checkpoint around a whole prepared model cannot repeat its dropout or noise. "
-                "Checkpoint the blocks inside the model, or use the layout's recompute=full."
-            )
-        if self.in_pass:
-            return nullcontext()
-        return self._forked(int(torch.randint(1 << 31, (), device="cpu")), share)
+        common = generators.mix(generators.fingerprint(), kind, self._passes[kind])
+        checked = self._refusing_draws if in_backward() else nullcontext
+        with self._forked(common, batch), checked():
+            yield
 
     @contextmanager
-    def _forked(self, common: int, share: Share) -> Iterator[None]:
-        with streams.forked(self._generators):
-            self._seed(common, share.offset)
+    def _refusing_draws(self) -> Iterator[None]:
+        """Around a recomputed pass, which cannot know the number of the first."""
+        self._unrepeatable, start = True, generators.fingerprint(self._device)
+        try:
+            yield
+        finally:
+            self._unrepeatable = False
+            # Blocks that run bare draw unseen. With `exact`, none does, and each is seeded anew.
+            if not self.exact and generators.fingerprint(self._device) != start:
+                raise IsotrainError(_UNREPEATABLE)
+
+    def for_rows(self, batch: BatchShard) -> AbstractContextManager[None]:
+        """Around one draw for rows, inside a pass or not."""
+        if self._unrepeatable:
+            raise IsotrainError(_UNREPEATABLE)
+        if self.in_pass:
+            return nullcontext()
+        return self._forked(int(torch.randint(1 << 31, (), device="cpu")), batch)
+
+    @contextmanager
+    def _forked(self, common: int, batch: BatchShard) -> Iterator[None]:
+        with generators.forked(self._generators):
+            self._seed(common, batch.offset)
             self._depth += 1
             try:
                 yield
@@ -106,11 +117,11 @@ class Randomness:
             yield
             return
         common, offset = self._position()
-        self._seed(streams.mix(common, "inside"), offset)
+        self._seed(generators.mix(common, "inside"), offset)
         try:
             yield
         finally:
-            self._seed(streams.mix(common, "after"), offset)
+            self._seed(generators.mix(common, "after"), offset)
 
     def draw_once(self, draw: Callable[[], Any]) -> Any:
         """Inside a pass, the same numbers on every rank."""
@@ -119,25 +130,25 @@ class Randomness:
         try:
             return draw()
         finally:
-            self._seed(streams.mix(common, "next"), offset)
+            self._seed(generators.mix(common, "next"), offset)
 
     def draw_by_row(self, draw: Callable[[int], Tensor], rows: int) -> list[Tensor]:
         """Inside a pass, numbers for each row that depend only on its place in the batch."""
         common, offset = self._position()
         drawn = []
         for row in range(rows):
-            self._set(streams.mix(common, "row", offset + row))
+            self._set(generators.mix(common, "row", offset + row))
             drawn.append(draw(row))
-        self._seed(streams.mix(common, "next"), offset)
+        self._seed(generators.mix(common, "next"), offset)
         return drawn
 
     def _seed(self, common: int, offset: int) -> None:
         # The CPU generator draws from the low half of its seed only.
-        self._set(common << 32 | (streams.mix(common) ^ offset) & _LOW)
+        self._set(common << 32 | (generators.mix(common) ^ offset) & _LOW)
 
     def _position(self) -> tuple[int, int]:
         seed = torch.initial_seed()
-        return seed >> 32, (seed ^ streams.mix(seed >> 32)) & _LOW
+        return seed >> 32, (seed ^ generators.mix(seed >> 32)) & _LOW
 
     def _set(self, seed: int) -> None:
         for generator in self._generators:

@@ -15,14 +15,16 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, default_collate
 
-from isotrain.batch import nests, streams
-from isotrain.batch.context import GlobalBatch
-from isotrain.batch.fetching import CountingCollate, Fetcher, Ticket, WorkerStart, unchanged
-from isotrain.batch.share import Share
+from isotrain import pytree
+from isotrain.batch import splitting
+from isotrain.batch.tracker import RowTracker
 from isotrain.errors import IsotrainError
+from isotrain.loading.fetching import CountingCollate, Fetcher, Ticket, WorkerStart, unchanged
+from isotrain.rng import generators
+from isotrain.sharding.batch import BatchShard
 
-# This rank's rows, their share, and a digest of the epoch's order so far.
-Item = tuple[Any, Share, int]
+# This rank's rows, their shard, and a digest of the epoch's order so far.
+Item = tuple[Any, BatchShard, int]
 
 
 @dataclass
@@ -34,7 +36,7 @@ class Start:
     passing: Callable[[], AbstractContextManager[None]] = nullcontext
 
 
-def _from_first_rank(items: Iterator[Any], batch: GlobalBatch) -> Iterator[Any]:
+def _from_first_rank(items: Iterator[Any], batch: RowTracker) -> Iterator[Any]:
     """The first rank's items on every rank, each with the shared random stream as it left it."""
     mesh, randomness = batch.mesh, batch.randomness
     if mesh.job.size == 1:
@@ -55,7 +57,7 @@ def _from_first_rank(items: Iterator[Any], batch: GlobalBatch) -> Iterator[Any]:
 class Indexed:
     """A data set with indexes: each rank loads only its own rows."""
 
-    def __init__(self, loader: DataLoader[Any], batch: GlobalBatch) -> None:
+    def __init__(self, loader: DataLoader[Any], batch: RowTracker) -> None:
         self._original, self._batch = loader, batch
         mesh, exact = batch.mesh, batch.randomness.exact
         self._isolated = mesh.job.size > 1 or exact
@@ -100,7 +102,7 @@ class Indexed:
         # Workers that draw from their own streams must draw for the passed batches too.
         reloads = start.position if self._inner.num_workers and not self._isolated else 0
         self._start = Start() if reloads else start
-        self._seed, self._started = streams.fingerprint(), True
+        self._seed, self._started = generators.fingerprint(), True
         fetched = iter(self._inner)
         if reloads:
             passed = [ticket.order for ticket, _, _ in itertools.islice(fetched, reloads)]
@@ -109,10 +111,10 @@ class Indexed:
 
     def _items(self, fetched: Iterator[tuple[Ticket, Any, Any]]) -> Iterator[Item]:
         for ticket, rows, samples in fetched:
-            share = Share(len(ticket.indexes), ticket.offset, ticket.total, ticket.filler)
+            shard = ticket.shard
             if self._compares:
-                rows = self._as_in_one_process(rows, samples, share, ticket)
-            yield rows, replace(share, rows_first=self._rows_first), ticket.order
+                rows = self._as_in_one_process(rows, samples, shard, ticket)
+            yield rows, replace(shard, rows_first=self._rows_first), ticket.order
 
     def _open(self) -> Iterator[Ticket]:
         if self._start is None:
@@ -137,38 +139,38 @@ class Indexed:
         _pass_earlier(remaining, start)
         _check_order(order, start)
         for position, indexes in enumerate(remaining, start.position):
-            yield indexes, streams.mix(self._seed, position), order
+            yield indexes, generators.mix(self._seed, position), order
 
     def _ticket(self, indexes: list[Any], seed: int, order: int) -> Ticket:
         data = self._batch.mesh.data
-        rows, share = Share(len(indexes), 0, len(indexes)).part(data.index, data.size)
+        rows, shard = BatchShard(len(indexes), 0, len(indexes)).split(data.index, data.size)
         own_seed = seed if self._isolated else None
-        return Ticket(indexes[rows], share.offset, len(indexes), share.filler, own_seed, order)
+        return Ticket(indexes[rows], shard, own_seed, order)
 
-    def _as_in_one_process(self, rows: Any, samples: Any, share: Share, ticket: Ticket) -> Any:
+    def _as_in_one_process(self, rows: Any, samples: Any, shard: BatchShard, ticket: Ticket) -> Any:
         """Collate all ranks' samples together where a row depends on the others, as in padding."""
         mesh = self._batch.mesh
-        shapes = zlib.crc32(repr(nests.row_shapes(rows, share.rows)).encode())
+        shapes = zlib.crc32(repr(splitting.row_shapes(rows, shard.rows)).encode())
         # With the sequence first, the whole batch's length could match its row count by chance.
-        said = [shapes, nests.has_rows_first(rows, share.rows)]
+        said = [shapes, splitting.has_rows_first(rows, shard.rows)]
         by_rank = mesh.rollcall.meet_data("the loader's next batch", said)
         same_shapes = all(row == by_rank[0] for row in by_rank)
         rows_first = all(first for _, first in by_rank)
         self._rows_first &= rows_first
         if not rows_first or (self._together is False and same_shapes):
             return rows
-        gathered = mesh.host_data.gather_objects([] if share.filler else samples)
+        gathered = mesh.host_data.gather_objects([] if shard.dummy else samples)
         whole = self._fetcher.collate_together([s for some in gathered for s in some], ticket.seed)
         try:
-            own = nests.take_rows(
-                whole, ticket.total, slice(share.offset, share.offset + share.rows)
+            own = splitting.take_rows(
+                whole, shard.total or 0, slice(shard.offset, shard.offset + shard.rows)
             )
-        except nests.NotRowsError:
+        except splitting.NotRowsError:
             # Packed or ragged batches have no rows to cut: each rank's own is as good.
             self._together = self._rows_first = False
             return rows
         if self._together is None and same_shapes:
-            differs = any(map(_differ, nests.leaves(own), nests.leaves(rows)))
+            differs = any(map(_differ, pytree.leaves(own), pytree.leaves(rows)))
             self._together = [1] in mesh.host_data.gather_numbers([differs])
         return own
 
@@ -207,7 +209,7 @@ def _check_order(order: int, start: Start) -> None:
 class Streamed:
     """A stream has no indexes to divide, so the first rank reads it for all."""
 
-    def __init__(self, loader: DataLoader[Any], batch: GlobalBatch) -> None:
+    def __init__(self, loader: DataLoader[Any], batch: RowTracker) -> None:
         self._batch = batch
         self._counted = (
             type(loader).__iter__ is DataLoader.__iter__ and loader.batch_sampler is not None
@@ -230,10 +232,14 @@ class Streamed:
     def _items(self, batches: Iterator[tuple[int, Any]]) -> Iterator[Item]:
         data = self._batch.mesh.data
         for count, whole in batches:
-            selection, share = Share(count, 0, count).part(data.index, data.size)
+            selection, shard = BatchShard(count, 0, count).split(data.index, data.size)
             try:
-                yield nests.take_rows(whole, count, selection) if data.size > 1 else whole, share, 0
-            except nests.NotRowsError as error:
+                yield (
+                    splitting.take_rows(whole, count, selection) if data.size > 1 else whole,
+                    shard,
+                    0,
+                )
+            except splitting.NotRowsError as error:
                 raise IsotrainError(
                     f"Cannot divide the loader's batch among the ranks: it holds {error}. Give "
                     "every array and list one entry for each row, or use a data set with indexes."
@@ -242,4 +248,4 @@ class Streamed:
     def _read(self, items: Iterator[Any], start: Start) -> Iterator[tuple[int, Any]]:
         _pass_earlier(items, start)
         for item in items:
-            yield tuple(item) if self._counted else (nests.count_rows(item) or 1, item)
+            yield tuple(item) if self._counted else (splitting.count_rows(item) or 1, item)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import weakref
 import zlib
 from collections.abc import Iterator, Sized
 from contextlib import contextmanager
@@ -12,19 +13,24 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset
 
-from isotrain.batch import nests, streams
-from isotrain.batch.context import GlobalBatch
-from isotrain.batch.sources import Indexed, Item, Start, Streamed
+from isotrain.batch.tracker import RowTracker
 from isotrain.errors import InputError
+from isotrain.loading.sources import Indexed, Item, Start, Streamed
+from isotrain.rng import generators
+from isotrain.runtime.phase import Phase
+from isotrain.sharding.batch import BatchShard
 from isotrain.torch_internals import without_modes
 
 
-class Progress(Protocol):
-    """What a loader needs to know of the training that it feeds."""
+class Training(Protocol):
+    """What a loader needs of the training that it feeds."""
 
-    step: int
+    tracker: RowTracker
+    phase: Phase
 
     def between_steps(self) -> None: ...
+
+    def next_batch(self, source: object, rows: Any, batch: BatchShard) -> Any: ...
 
 
 @dataclasses.dataclass(eq=False)
@@ -43,9 +49,13 @@ class PreparedLoader(DataLoader[Any]):
     `rows` is the size of the latest global batch.
     """
 
-    def __init__(self, loader: DataLoader[Any], batch: GlobalBatch, progress: Progress) -> None:
+    def __init__(self, loader: DataLoader[Any], training: Training) -> None:
         self.__dict__.update(vars(loader))
-        self._original, self._batch, self._progress = loader, batch, progress
+        # The same loader under another identity, so that the Engine can tell when it is dropped.
+        attributes, loader = vars(loader), object.__new__(type(loader))
+        object.__setattr__(loader, "__dict__", attributes)
+        batch = training.tracker
+        self.original, self._batch, self._training = loader, batch, training
         inner = getattr(loader.batch_sampler, "sampler", None)
         self._samplers = [s for s in (loader.sampler, loader.batch_sampler, inner) if s is not None]
         if any(isinstance(s, DistributedSampler) and s.num_replicas > 1 for s in self._samplers):
@@ -59,6 +69,7 @@ class PreparedLoader(DataLoader[Any]):
             or type(loader).__iter__ is not DataLoader.__iter__
         )
         self._source = (Streamed if self._streamed else Indexed)(loader, batch)
+        self.entry = LoaderState(self)
         self.epoch = 0
         self.rows: int | None = None
         # The passes that a checkpoint could resume, the latest to give a batch last.
@@ -69,14 +80,14 @@ class PreparedLoader(DataLoader[Any]):
             _check_same_rows(loader.dataset, batch)
 
     def __len__(self) -> int:
-        return len(self._original)
+        return len(self.original)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         # A sampler draws when it is opened, or else for its first batch: both states are kept.
         with without_modes():
-            self._progress.between_steps()
+            self._training.between_steps()
             if self._loaded is None:
-                this = _Pass({**self._own_state(), "opened": streams.get_states(self._host)})
+                this = _Pass({**self._own_state(), "opened": generators.get_states(self._host)})
                 items = self._source.epoch(Start(passing=lambda: self._noting(this, "first")))
             else:
                 this = dataclasses.replace(self._loaded)
@@ -87,19 +98,16 @@ class PreparedLoader(DataLoader[Any]):
             return self._batches(items, this)
 
     def _batches(self, items: Iterator[Item], this: _Pass) -> Iterator[Any]:
-        batch, first_step, resumed = self._batch, self._progress.step, this.position > 0
+        batch, first_step, resumed = self._batch, self._training.phase.step, this.position > 0
         finished = False
         try:
             while True:
                 with without_modes():
-                    self._progress.between_steps()
+                    self._training.between_steps()
                     if (item := next(items, None)) is None:
                         break
-                    rows, share, this.order = item
-                    batch.loaded.pop(items, None)
-                    batch.loaded[items], self.rows = share, share.total
-                    rows = nests.to_device(rows, batch.mesh.device)
-                    batch.mark(rows, share, overwrite=True)
+                    rows, shard, this.order = item
+                    rows, self.rows = self._training.next_batch(items, rows, shard), shard.total
                 this.position += 1
                 self._passes = [*(other for other in self._passes if other is not this), this]
                 yield rows
@@ -107,7 +115,7 @@ class PreparedLoader(DataLoader[Any]):
             finished = True
         finally:
             batch.loaded.pop(items, None)
-            trained = self._progress.step != first_step or (resumed and finished)
+            trained = self._training.phase.step != first_step or (resumed and finished)
             if trained and (finished or this in self._passes[-1:]):
                 self._passes, self._loaded, self._feeds_steps = [this] * (not finished), None, True
             else:
@@ -117,31 +125,33 @@ class PreparedLoader(DataLoader[Any]):
 
     @contextmanager
     def _noting(self, this: _Pass, moment: str) -> Iterator[None]:
-        this.start[moment] = streams.get_states(self._host)
+        this.start[moment] = generators.get_states(self._host)
         yield
 
     @contextmanager
     def _rewound(self, this: _Pass, moment: str) -> Iterator[None]:
-        with streams.forked(self._host):
-            streams.set_states(self._host, this.start[moment])
+        with generators.forked(self._host):
+            generators.set_states(self._host, this.start[moment])
             yield
 
     @property
     def _host(self) -> list[Any]:
-        return streams.all_generators(torch.device("cpu"))
+        return generators.all_generators(torch.device("cpu"))
 
     def _deciders(self) -> list[Any]:
         """The objects whose state decides the order."""
-        return [self._original, *self._samplers, *([self.dataset] * self._streamed)]
+        return [self.original, *self._samplers, *([self.dataset] * self._streamed)]
 
     def _generators(self) -> list[Any]:
         attributes = (getattr(decider, "__dict__", {}).values() for decider in self._deciders())
-        return [value for values in attributes for value in values if streams.is_generator(value)]
+        return [
+            value for values in attributes for value in values if generators.is_generator(value)
+        ]
 
     def _own_state(self) -> dict[str, Any]:
         epochs = [getattr(decider, "__dict__", {}).get("epoch") for decider in self._deciders()]
         return {
-            "generators": streams.get_states(self._generators()),
+            "generators": generators.get_states(self._generators()),
             "epochs": [epoch if type(epoch) is int else None for epoch in epochs],
         }
 
@@ -151,7 +161,7 @@ class PreparedLoader(DataLoader[Any]):
                 "The checkpoint's loader had other random generators than this one. Build the "
                 "loader and its sampler as the saved run did."
             )
-        streams.set_states(self._generators(), state["generators"])
+        generators.set_states(self._generators(), state["generators"])
         for decider, epoch in zip(self._deciders(), state["epochs"], strict=False):
             if epoch is not None:
                 decider.epoch = epoch
@@ -166,12 +176,27 @@ class PreparedLoader(DataLoader[Any]):
         self.epoch, self._loaded = state["epoch"], loaded if loaded.position else None
         self._passes = [loaded] if loaded.position else []
         if self.epoch:
-            with without_modes(), streams.forked(self._host):
+            with without_modes(), generators.forked(self._host):
                 self._source.warm_up()
         self._set_own_state(loaded.start)
 
 
-def _check_same_rows(dataset: Any, batch: GlobalBatch) -> None:
+class LoaderState:
+    """A loader's entry in a checkpoint, which does not keep its data set or its workers alive."""
+
+    def __init__(self, loader: PreparedLoader) -> None:
+        self._loader = weakref.ref(loader)
+
+    def state_dict(self) -> dict[str, Any]:
+        loader = self._loader()
+        return {"dropped": True} if loader is None else loader.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if (loader := self._loader()) is not None and "dropped" not in state:
+            loader.load_state_dict(state)
+
+
+def _check_same_rows(dataset: Any, batch: RowTracker) -> None:
     """The first rank's indexes must mean the same rows everywhere."""
     digest = zlib.crc32(str(len(dataset) if isinstance(dataset, Sized) else 0).encode())
     while isinstance(dataset, Subset):

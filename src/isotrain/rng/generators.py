@@ -63,9 +63,10 @@ def set_states(generators: list[Any], states: list[Any]) -> None:
         set_state(generator, state)
 
 
-def fingerprint() -> int:
-    """A seed that follows from torch's generator, without drawing from it."""
-    return mix(torch.get_rng_state().numpy().tobytes())
+def fingerprint(device: torch.device | None = None) -> int:
+    """A seed that follows from torch's generators on the host and `device`, without a draw."""
+    found = torch_generators(device or torch.device("cpu"))
+    return mix(*(get_state(generator).tobytes() for generator in found))
 
 
 @contextmanager

@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch.utils.data import Dataset
 
-from isotrain.batch import streams
+from isotrain.rng import generators
+from isotrain.sharding.batch import BatchShard
 
 
 @dataclass(frozen=True)
@@ -21,16 +22,14 @@ class Ticket:
     """Which rows to load. With a `seed`, their augmentation does not touch the shared stream."""
 
     indexes: Sequence[Any]
-    offset: int
-    total: int
-    filler: bool
+    shard: BatchShard
     seed: int | None
     order: int
 
 
 def _isolated(seed: int | None) -> AbstractContextManager[None]:
-    host = streams.all_generators(torch.device("cpu"))
-    return nullcontext() if seed is None else streams.forked(host)
+    host = generators.all_generators(torch.device("cpu"))
+    return nullcontext() if seed is None else generators.forked(host)
 
 
 class Fetcher(Dataset[Any]):
@@ -54,13 +53,13 @@ class Fetcher(Dataset[Any]):
         with _isolated(ticket.seed):
             if self._by_row and ticket.seed is not None:
                 samples = []
-                for row, index in enumerate(ticket.indexes, ticket.offset):
-                    streams.seed_host(streams.mix(ticket.seed, row))
+                for row, index in enumerate(ticket.indexes, ticket.shard.offset):
+                    generators.seed_host(generators.mix(ticket.seed, row))
                     samples += self._load([index])
-                streams.seed_host(ticket.seed)
+                generators.seed_host(ticket.seed)
             else:
                 if ticket.seed is not None:
-                    streams.seed_host(streams.mix(ticket.seed, ticket.offset))
+                    generators.seed_host(generators.mix(ticket.seed, ticket.shard.offset))
                 samples = self._load(ticket.indexes)
             # A collate function may change its samples.
             kept = [copied(sample) for sample in samples] if self._keep_samples else None
@@ -69,7 +68,7 @@ class Fetcher(Dataset[Any]):
     def collate_together(self, samples: list[Any], seed: int | None) -> Any:
         with _isolated(seed):
             if seed is not None:
-                streams.seed_host(seed)
+                generators.seed_host(seed)
             return self._collate(samples)
 
     def _load(self, indexes: Sequence[Any]) -> Any:

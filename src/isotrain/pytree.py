@@ -1,0 +1,94 @@
+"""Pytrees, such as batches and outputs. Unlike torch's, these take any mapping or dataclass."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_USUAL_LEAVES = (Tensor, int, float, str)
+
+
+def map_leaves(
+    function: Callable[[Any], Any], nest: Any, is_leaf: Callable[[Any], bool] | None = None
+) -> Any:
+    """A nest of the same types, with `function` applied to each leaf."""
+    if isinstance(nest, Tensor) or (is_leaf is not None and is_leaf(nest)):
+        return function(nest)
+    if isinstance(nest, Mapping):
+        items = {key: map_leaves(function, value, is_leaf) for key, value in nest.items()}
+        if not isinstance(nest, MutableMapping):
+            return items
+        mapped = copy.copy(nest)
+        for key, value in items.items():
+            mapped[key] = value
+        return mapped
+    if isinstance(nest, list | tuple):
+        values = [map_leaves(function, value, is_leaf) for value in nest]
+        return type(nest)(*values) if hasattr(nest, "_fields") else type(nest)(values)
+    if dataclasses.is_dataclass(nest) and not isinstance(nest, type):
+        record = copy.copy(nest)
+        for field in dataclasses.fields(nest):
+            value = map_leaves(function, getattr(nest, field.name), is_leaf)
+            object.__setattr__(record, field.name, value)
+        return record
+    return function(nest)
+
+
+def map_tensors(function: Callable[[Tensor], Any], nest: Any) -> Any:
+    return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, Tensor) else leaf, nest)
+
+
+def leaves(nest: Any) -> list[Any]:
+    """The leaves in the order that `map_leaves` visits them."""
+    found: list[Any] = []
+    _collect((nest,), found)
+    return found
+
+
+def _collect(values: Iterable[Any], found: list[Any]) -> None:
+    # This runs for the arguments of every block, so the usual kinds come first.
+    for value in values:
+        if type(value) in (tuple, list):
+            _collect(value, found)
+        elif value is None or isinstance(value, _USUAL_LEAVES):
+            found.append(value)
+        elif isinstance(value, Mapping):
+            _collect(value.values(), found)
+        elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+            _collect([getattr(value, field.name) for field in dataclasses.fields(value)], found)
+        elif isinstance(value, list | tuple):
+            _collect(value, found)
+        else:
+            found.append(value)
+
+
+def tensors(nest: Any) -> list[Tensor]:
+    return [leaf for leaf in leaves(nest) if isinstance(leaf, Tensor)]
+
+
+def to_device(nest: Any, device: torch.device) -> Any:
+    if device.type == "cpu":
+        return nest
+
+    def move(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return leaf.to(device, non_blocking=True)
+        return leaf.to(device) if callable(getattr(leaf, "to", None)) else leaf
+
+    return map_leaves(move, nest)
+
+
+def tensors_in(arguments: Iterable[Any]) -> list[Tensor]:
+    """The tensors among an operation's arguments: in sequences, and as the ends of slices."""
+    found = []
+    for value in arguments:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += tensors_in(value)
+        elif type(value) is slice:
+            found += tensors_in((value.start, value.stop))
+    return found

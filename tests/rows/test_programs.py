@@ -1,0 +1,71 @@
+"""The promise as a property: any program equals one process, or says that it may not.
+
+`PROGRAMS=10000 pytest -s tests/rows/test_programs.py` runs more of them, and prints the tally.
+"""
+
+import collections
+import os
+import re
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader, TensorDataset
+
+from isotrain import Engine, IsotrainWarning
+from tests.harness import run_ranks
+from tests.rows import programs
+
+pytestmark = pytest.mark.cpu
+COUNT = int(os.environ.get("PROGRAMS", 400))
+
+
+def outcome(engine, model, batch, program):
+    try:
+        loss = programs.run(program, model, batch)
+    except Exception:
+        # As when a rank has too few rows for an index.
+        loss = None
+    dist.all_reduce(failures := torch.tensor(int(loss is None)))
+    if failures:
+        return "raised"
+    model.zero_grad()
+    found = [engine.backward(loss), model.w.grad, model.v.grad]
+    pairs = zip(found, program.expected, strict=True)
+    # Some operators give float32.
+    return "equal" if all(torch.allclose(*pair, 1e-5, 1e-6) for pair in pairs) else "different"
+
+
+def outcomes(listed):
+    engine = Engine("dp=2")
+    model, batches, found = engine.prepare(programs.Model()), {}, []
+    for rows in sorted({program.rows for program in listed}):
+        batches[rows] = engine.prepare(DataLoader(TensorDataset(*programs.batch(rows)), rows))
+    for program in listed:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            (result,) = [outcome(engine, model, batch, program) for batch in batches[program.rows]]
+        found.append((result, any(each.category is IsotrainWarning for each in caught)))
+    return found
+
+
+@pytest.mark.timeout(600 + COUNT)
+def test_a_random_program_equals_one_process_or_warns():
+    listed = [programs.generate(seed) for seed in range(COUNT)]
+    tally, silent = collections.Counter(), []
+    results = run_ranks(outcomes, 2, listed, timeout=180 + COUNT)
+    for program, *ranks in zip(listed, *results, strict=True):
+        result, warned = min(result for result, _ in ranks), any(warned for _, warned in ranks)
+        tally[result, "warned" if warned else "quiet"] += 1
+        if result == "different" and not warned and re.search(r"len\(|\.shape", program.source):
+            # A size is a Python number, which the local view follows only in its usual uses.
+            tally["through a size"] += 1
+        elif result == "different" and not warned:
+            silent.append(f"# seed {program.seed}, {program.rows} rows\n{program.source}")
+    print(dict(tally))
+    assert not silent, "\n\n".join(silent)
+    assert tally["through a size"] < COUNT / 100
+    # Warning about everything would keep the promise too.
+    assert tally["equal", "quiet"] > 3 * tally["equal", "warned"]
+    assert tally["different", "warned"] > COUNT / 10
