@@ -65,6 +65,8 @@ CASES = {
 
 @pytest.mark.parametrize("name", CASES)
 def test_exact_random_gives_the_same_dropout_in_every_layout(name):
+    if name == "encoder" and not hasattr(torch.overrides, "redispatch_function"):
+        pytest.skip("before torch 2.13, dropout inside stock attention is out of reach, and warns")
     make, tolerance = CASES[name]
     (alone,) = run_engine(make(True), "dp=1", exact_random=True)
     options = {"expected": alone, "tolerance": tolerance, "exact_random": True}

@@ -132,7 +132,12 @@ def test_torch_distributed_gives_what_gloo_gives():
         each = [own + peer for peer in range(size)]
         dist.all_gather(found["all_gather"], own, group)
         dist.gather(own, found["gather"] if rank == 2 else None, 2, group)
-        dist.all_to_all(found["all_to_all"], each, group)
+        if group is dist.group.WORLD:
+            dist.all_to_all(found["all_to_all"], each, group)
+        else:  # torch 2.11's gloo has this only for one tensor.
+            arrived = torch.stack(found["all_to_all"])
+            dist.all_to_all_single(arrived, torch.stack(each), group=group)
+            found["all_to_all"] = list(arrived)
         dist.all_to_all_single(found.setdefault("even", own * 0), own, group=group)
         dist.scatter(found.setdefault("scatter", own * 0), each if rank == 1 else None, 1, group)
         dist.reduce_scatter(found.setdefault("reduce_scatter", own * 0), each, group=group)
