@@ -36,7 +36,8 @@ a.new_ones(a.shape).tril(); a.new_ones(a.shape).cumsum(D); F.cross_entropy(a, y)
 F.mse_loss(a, b); F.one_hot(y, 3); torch.einsum(E, a, b); a.index_select(D, b);
 a[b.nonzero()[:, 0]]; a[torch.where(m)]; a.repeat(N, 1); a.repeat_interleave(2, D);
 assigned(a, I, b); assigned(a, m, 0); added_through_a_view(a, I, b); a.clone().add_(b);
-torch.zeros(a.shape).double().add_(b)"""
+torch.zeros(a.shape).double().add_(b); a.masked_select(a > 0);
+a.masked_scatter(a > 0, a[a > 0] * 2)"""
 ARGUMENTS = """a; a; a, b; a, b; a, D; a, D; a, dim=D; a, D, True; a, dim=D, keepdim=True;
 a, D, D; a, N; a, N, D; a, 0.5; a, b, b; a, b, D; a, D, b; a, D, b, b; [a, b]; [a, b], D; a, [D];
 a, [D, D]; a, [N, N]; a, y; a, w; a, w, v; a, v; a, m; a, m, 0.5; a, D, N, N; a, b, reduction=R;
