@@ -232,9 +232,9 @@ def masked_scatter(call: Call) -> Signature | None:
     states = [state for t in (x, mask, source) if isinstance(state := state_of(t), Shard)]
     if any(state.dim or state.segments or state.scattered for state in states):
         return None
-    if mask.expand(x.shape).sum() != source.numel():
+    if not states or mask.expand(x.shape).sum() != source.numel():
         return None
-    labels = range(x.ndim)
+    labels = (0, *[None] * (x.ndim - 1))
     operands = [*broadcast([x, mask], labels), (source, (0,))]
     return Signature(
         operands, labels, regroup=lambda shard, _: replace(shard, mask=None), is_local=True

@@ -92,12 +92,14 @@ class Pipeline(LossOwner):
         """A forward pass. In the plain loop it goes in micro-batches, which fill the pipeline."""
         self._refuse_hidden_outputs(kwargs)
         batch, rows = self._batch, splitting.count_rows((args, kwargs)) or 1
-        count = 1 if self.phase.scheduled else min(self._mesh.layout.micro, rows)
+        micro, own = 1 if self.phase.scheduled else self._mesh.layout.micro, batch.batch
+        # A rank with one row must take the same way as those with two.
+        has_more = own is not None and (own.total or 0) > self._mesh.data.size
         self.reached = 0
-        if count == 1 or batch.batch is None:
+        if micro == 1 or own is None or (rows == 1 and not has_more):
             output = forward(*args, **kwargs)
         else:
-            output = self._in_parts(forward, (args, kwargs), rows, count)
+            output = self._in_parts(forward, (args, kwargs), rows, min(micro, rows))
         if not self.phase.scheduled:
             self.wires.drain()
         return output
