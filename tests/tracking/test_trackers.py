@@ -2,6 +2,7 @@ import json
 import logging
 import math
 import sys
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -58,39 +59,46 @@ def test_tensorboard_reads_its_files_back(tmp_path):
     assert len(records(tmp_path)) == 3
 
 
-def test_wandb_offline(tmp_path):
+@pytest.mark.parametrize("variable", ["", "chosen"])
+def test_wandb_offline(tmp_path, variable):
     def log():
-        trackers = Trackers("wandb", tmp_path)
+        trackers = Trackers("wandb", tmp_path / "logs")
         trackers.open("project", {"wandb": {"name": "first-try"}})
         trackers.log_settings({"learning_rate": 0.125})
         trackers.log({"train": {"loss": torch.tensor(0.375)}}, 7)
         trackers.close()
 
     folders = {f"WANDB_{kind}_DIR": tmp_path / kind for kind in ("CACHE", "CONFIG", "DATA")}
+    folders |= {"WANDB_DIR": tmp_path / variable} if variable else {}
     run_ranks(log, 1, env={"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", **folders})
-    (file,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
+    (file,) = tmp_path.glob(f"{variable or 'logs'}/wandb/offline-run-*/*.wandb")
     for text in ("first-try", "learning_rate", "0.125", "train/loss", "0.375"):
         assert text.encode() in file.read_bytes()
 
 
-def test_mlflow_offline(tmp_path):
+@pytest.mark.parametrize("experiment", ["", "chosen"])
+def test_mlflow_offline(tmp_path, experiment):
     def log():
         trackers = Trackers("mlflow", tmp_path)
         (tracker,) = trackers.open("project")
         trackers.log_settings({"lr": 0.1})
+        trackers.log_settings({"lr": 0.2})
         for step in (1, 2):
             trackers.log({"acc@5": torch.tensor(step / 4)}, step)
+        trackers.log({"eval/": {"loss": 1}, "norm/": 1, "./a/./b.txt": 1, "../c": 1, "": 1}, 3)
         trackers.close()
 
         client = sys.modules["mlflow"].MlflowClient(f"sqlite:///{tmp_path}/mlflow.db")
         run = client.get_run(tracker.tracker.info.run_id)
         history = client.get_metric_history(run.info.run_id, "acc_5")
         name = client.get_experiment(run.info.experiment_id).name
+        assert run.data.metrics.keys() == {"acc_5", "eval/loss", "norm", "a/b.txt", "_/c", "_"}
+        assert run.data.tags["lr"] == "0.2"
         return name, run.info.status, run.data.params, [(m.step, m.value) for m in history]
 
     quiet = {"MLFLOW_DISABLE_TELEMETRY": "true", "DO_NOT_TRACK": "true", "MLFLOW_TRACKING_URI": ""}
-    assert run_ranks(log, 1, env=quiet) == [
-        ("project", "FINISHED", {"lr": "0.1"}, [(1, 0.25), (2, 0.5)])
+    assert run_ranks(log, 1, env=quiet | {"MLFLOW_EXPERIMENT_NAME": experiment}) == [
+        (experiment or "project", "FINISHED", {"lr": "0.1"}, [(1, 0.25), (2, 0.5)])
     ]
 
 
@@ -118,19 +126,42 @@ def test_only_the_main_process_writes(tmp_path, is_main):
 
 
 @pytest.mark.quick
-def test_mistakes_are_named(tmp_path, monkeypatch):
+def test_a_failing_tracker_warns_once_and_the_others_carry_on(tmp_path, monkeypatch):
+    clock, own = [0], Recorder()
+    monkeypatch.setattr("isotrain.tracking.trackers.time", Mock(monotonic=lambda: clock[0]))
+
+    class Down(Recorder):
+        def log(self, values, step=None):
+            self.calls.append(step)
+            clock[0] += values["delay"]
+            raise ConnectionError("no answer")
+
+        def close(self):
+            raise ConnectionError("no answer")
+
+    (tmp_path / "file").touch()
+    trackers = Trackers(["jsonl", down := Down(), own], tmp_path / "file")
+    with pytest.warns(isotrain.IsotrainWarning) as caught:
+        for step, delay in enumerate([0, 10, 0, 0]):
+            trackers.log({"delay": delay}, step)
+            clock[0] += 100
+        trackers.close()
+    assert [str(warning.message).split(":")[0] for warning in caught] == [
+        "The tracker jsonl could not start, and records nothing",
+        "The tracker Down could not record some values",
+        "The tracker Down could not close",
+    ]
+    assert (down.calls, len(own.calls)) == ([0, 1, 3], 5)
+
+
+@pytest.mark.quick
+def test_mistakes_are_named(monkeypatch):
     with pytest.raises(isotrain.InputError, match="Did you mean 'wandb'"):
         Trackers("wanbd", is_main=False)
     with pytest.raises(isotrain.InputError, match=r"instances of isotrain\.Tracker"):
         Trackers([Recorder])
     with pytest.raises(isotrain.InputError, match="names with values"):
         Trackers().log(0.5)
-    (tmp_path / "metrics.jsonl").mkdir()
-    with pytest.raises(isotrain.InputError, match="Cannot write logs"):
-        Trackers(directory=tmp_path).log({"loss": 1})
-    (tmp_path / "file").touch()
-    with pytest.raises(isotrain.InputError, match="Cannot write logs"):
-        Trackers("jsonl", tmp_path / "file").log({})
     monkeypatch.setitem(sys.modules, "wandb", None)
     with pytest.raises(isotrain.InputError, match=r"pip install 'isotrain\[wandb\]'"):
         Trackers("wandb")

@@ -7,11 +7,9 @@ from isotrain.accelerate.arguments import Location
 from isotrain.accelerate.state import Function, PartialState
 from isotrain.errors import InputError
 from isotrain.tracking import LogWith, Tracker, Trackers
-from isotrain.tracking.base import plain
+from isotrain.tracking.trackers import Options
 
 __all__ = ["GeneralTracker", "on_main_process"]
-
-Options = Mapping[str, Mapping[str, Any]]
 
 
 class GeneralTracker(Tracker):
@@ -62,28 +60,25 @@ class Tracking:
             self.trackers = self._trackers.open(project_name, init_kwargs)
             for tracker in self.trackers:
                 if isinstance(tracker, GeneralTracker):
-                    tracker.start()
+                    with self._trackers.guard(tracker.name, "start"):
+                        tracker.start()
         if config is not None:
             self._trackers.log_settings(config)
 
     def get_tracker(self, name: str, unwrap: bool = False) -> Any:
         """A tracker, or with `unwrap`, its library's own object."""
-        if not self.trackers:
-            return GeneralTracker()
         for tracker in self.trackers:
             if tracker.name == name:
                 return getattr(tracker, "tracker", tracker) if unwrap else tracker
+        if not self.trackers or name in self._trackers.choices:  # It may have failed to start.
+            return GeneralTracker()
         raise InputError(f"There is no tracker {name!r}. Add it to log_with.")
 
     def log(
         self, values: Mapping[str, Any], step: int | None = None, log_kwargs: Options | None = None
     ) -> None:
         self.init_trackers(None)
-        if log_kwargs is None:
-            self._trackers.log(values, step)
-            return
-        for tracker in self.trackers:
-            tracker.log(plain(values), step, **log_kwargs.get(tracker.name, {}))
+        self._trackers.log(values, step, log_kwargs)
 
     def end_training(self) -> None:
         self._trackers.close()

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from isotrain.environment import variable
 from isotrain.tracking.base import Tracker, warn_left_out
 
 
@@ -18,8 +19,7 @@ class WeightsAndBiases(Tracker):
     def __init__(self, directory: Path, project: str | None = None, **options: Any) -> None:
         import wandb
 
-        directory.mkdir(parents=True, exist_ok=True)
-        options = {"project": project, "dir": directory, **options}
+        options = {"project": project, "dir": variable("WANDB_DIR") or directory, **options}
         self.tracker = self.run = wandb.init(**options)
 
     def log(self, values: Mapping[str, Any], step: int | None = None, **options: Any) -> None:
@@ -44,7 +44,8 @@ class MLflow(Tracker):
         if not mlflow.is_tracking_uri_set():
             directory.mkdir(parents=True, exist_ok=True)
             mlflow.set_tracking_uri(f"sqlite:///{directory.absolute() / 'mlflow.db'}")
-        if project:
+        chosen = ("MLFLOW_EXPERIMENT_NAME", "MLFLOW_EXPERIMENT_ID", "MLFLOW_RUN_ID")
+        if project and not any(map(variable, chosen)):
             mlflow.set_experiment(project)
         self._owns_run = mlflow.active_run() is None
         self.tracker = mlflow.active_run() or mlflow.start_run(**options)
@@ -59,8 +60,14 @@ class MLflow(Tracker):
         self._mlflow.log_metrics(metrics, step=step, run_id=self.tracker.info.run_id)
 
     def log_settings(self, settings: Mapping[str, Any]) -> None:
-        parameters = {_mlflow_key(key): value for key, value in settings.items()}
-        self._mlflow.log_params(parameters, run_id=self.tracker.info.run_id)
+        """MLflow refuses to change a parameter, so a later value becomes a tag."""
+        run, client = self.tracker.info.run_id, self._mlflow.MlflowClient()
+        given = {_mlflow_key(key): str(value) for key, value in settings.items()}
+        known = client.get_run(run).data.params
+        self._mlflow.log_params({k: v for k, v in given.items() if k not in known}, run_id=run)
+        for key, value in given.items():
+            if known.get(key, value) != value:
+                client.set_tag(run, key, value)
 
     def close(self) -> None:
         if self._owns_run:
@@ -68,5 +75,6 @@ class MLflow(Tracker):
 
 
 def _mlflow_key(key: str) -> str:
-    """MLflow refuses names such as `acc@5`, which is no reason to end a run."""
-    return re.sub(r"[^\w./ -]", "_", key)
+    """MLflow takes only names that are short and plain relative paths."""
+    parts = re.sub(r"[^\w./ -]", "_", key).replace("..", "_").split("/")
+    return "/".join(part for part in parts if part not in ("", "."))[:250].rstrip("/.") or "_"

@@ -5,17 +5,19 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
-from collections.abc import Callable, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from isotrain.errors import InputError, suggest
+from isotrain.errors import InputError, WarnOnce, suggest
 from isotrain.tracking.base import Tracker, plain
 from isotrain.tracking.local import JsonLines, TensorBoard
 from isotrain.tracking.services import MLflow, WeightsAndBiases
 
 LogWith = str | Tracker | Sequence[str | Tracker] | None
+Options = Mapping[str, Mapping[str, Any]]
 
 _BUILT_IN: dict[str, Callable[..., Tracker]] = {
     "jsonl": JsonLines,
@@ -29,7 +31,7 @@ class Trackers:
     """Every rank checks the choice of trackers; the main process opens them when first used.
 
     `log_with` holds names, `"all"` for every installed one, and `Tracker` objects. A `directory`
-    without `log_with` means JSON Lines.
+    without `log_with` means JSON Lines. A tracker's failure is a warning, and never ends the run.
     """
 
     def __init__(
@@ -41,55 +43,63 @@ class Trackers:
         self.choices = _choices(log_with or ("jsonl" if directory else ()))
         self.directory = Path(directory or "logs").expanduser().absolute()
         self._is_main = is_main
-        self._open: list[Tracker] = []
+        self._open: list[Tracker] | None = None
+        self._warn = WarnOnce()
+        self._paused_until: dict[str, float] = {}
 
-    def open(
-        self, project: str | None = None, options: Mapping[str, Mapping[str, Any]] | None = None
-    ) -> list[Tracker]:
+    def open(self, project: str | None = None, options: Options | None = None) -> list[Tracker]:
         """Start the trackers, unless they run already. `options` go to each library, by name."""
-        if self._is_main and self.choices and not self._open:
+        if self._is_main and self.choices and self._open is None:
+            self._open = []
             for choice in self.choices:
-                own = (options or {}).get(choice, {}) if isinstance(choice, str) else {}
-                self._open.append(self._start(choice, project, own))
+                if not isinstance(choice, str):
+                    self._open.append(choice)
+                    continue
+                with self.guard(choice, "start, and records nothing"):
+                    own = (options or {}).get(choice, {})
+                    self._open.append(_BUILT_IN[choice](self.directory, project, **own))
             # Registered after the libraries' own exit handlers, so that it runs before them.
             atexit.register(self.close)
-        return self._open
+        return self._open or []
 
-    def log(self, values: Mapping[str, Any], step: int | None = None) -> None:
+    def log(
+        self, values: Mapping[str, Any], step: int | None = None, options: Options | None = None
+    ) -> None:
         if not isinstance(values, Mapping):
             raise InputError(
                 f"log takes names with values, as in {{'loss': loss}}, not {type(values).__name__}."
             )
         if trackers := self.open():
-            values = plain(values)
-            for tracker in trackers:
-                tracker.log(values, None if step is None else int(step))
+            values, step = plain(values), None if step is None else int(step)
+        for tracker in trackers:
+            if time.monotonic() >= self._paused_until.get(tracker.name, 0):
+                with self.guard(tracker.name, "record some values"):
+                    tracker.log(values, step, **(options or {}).get(tracker.name, {}))
 
     def log_settings(self, settings: Mapping[str, Any]) -> None:
         for tracker in self.open():
-            tracker.log_settings(plain(settings))
+            with self.guard(tracker.name, "record the settings"):
+                tracker.log_settings(plain(settings))
 
     def close(self) -> None:
-        """Close every tracker, even if one of them fails."""
         atexit.unregister(self.close)
-        with contextlib.ExitStack() as stack:
-            for tracker in self._open:
-                stack.callback(tracker.close)
-            self._open = []
+        trackers, self._open = self._open or [], None
+        for tracker in reversed(trackers):
+            with self.guard(tracker.name, "close"):
+                tracker.close()
 
-    def _start(
-        self, choice: str | Tracker, project: str | None, options: Mapping[str, Any]
-    ) -> Tracker:
-        if not isinstance(choice, str):
-            return choice
+    @contextlib.contextmanager
+    def guard(self, name: str, task: str) -> Iterator[None]:
+        """Warn once of each kind of failure."""
+        start = time.monotonic()
         try:
-            return _BUILT_IN[choice](self.directory, project, **options)
-        except OSError as error:
-            if error.filename is None:  # A service's own failure.
-                raise
-            raise InputError(
-                f"Cannot write logs to {self.directory}: {error.strerror}. Choose another log_dir."
-            ) from error
+            yield
+        except Exception as error:
+            # A server that is down fails slowly, while every rank waits.
+            if (lost := time.monotonic() - start) > 5:
+                self._paused_until[name] = start + 20 * lost
+            problem = f"The tracker {name} could not {task}: {type(error).__name__}"
+            self._warn(problem, f"{problem}: {error}. The run goes on.")
 
 
 def _choices(log_with: LogWith) -> list[str | Tracker]:
