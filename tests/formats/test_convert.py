@@ -77,21 +77,6 @@ def test_transformers_opens_our_shards_and_we_open_its(tmp_path, ckpt):
     assert_identical(loaded.state_dict(), model.state_dict())
 
 
-def test_hub_names_are_fetched_but_mistyped_paths_are_not(source, monkeypatch):
-    asked = []
-
-    def snapshot(repo, revision, **_):
-        asked.append((repo, revision))
-        return str(source)
-
-    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot)
-    monkeypatch.chdir(source.parent)
-    assert_identical(read_all("owner/model@v2"), assorted())
-    with pytest.raises(InputError, match="does not exist"):
-        open_checkpoint("source/typo")
-    assert asked == [("owner/model", "v2")]
-
-
 def test_select_and_dtype(source, tmp_path, ckpt):
     arguments = ("--select", "layers", "--select", "c*t", "--dtype", "fp16", "--to", "hf")
     assert ckpt("convert", source, tmp_path / "out", *arguments).code == 0

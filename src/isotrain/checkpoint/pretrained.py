@@ -5,6 +5,7 @@ The conversions are transformers' own, so every family that it knows is covered.
 
 import copy
 import functools
+import os
 import re
 import sys
 from collections.abc import Collection, Iterable, Mapping
@@ -13,11 +14,29 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from isotrain.checkpoint.agreement import on_each, require_same, together
+from isotrain.formats import hub, open_checkpoint
 from isotrain.formats.base import CheckpointError, Contents, Reader, TensorInfo, View
 from isotrain.formats.boxes import Box
+from isotrain.runtime import host
+from isotrain.runtime.mesh import Mesh
 
 # Names that from_pretrained also drops without a word: buffers that older releases saved.
 _OBSOLETE = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$", r"\.attn\.(masked_)?bias$")
+
+
+def open_on_each(mesh: Mesh, doing: str, path: str | os.PathLike[str]) -> Reader:
+    """Every rank's reader of `path`. For a Hub name, only each host's first rank asks the Hub."""
+    group, name = mesh.host_world, os.fspath(path)
+    hosts = group.gather_objects(host.identity() if hub.is_hub_name(name) else None)
+    if any(hosts):
+        first = hosts.index(hosts[group.index])
+        asks = first == group.index and hosts[first]
+        files = together(group, doing, lambda: hub.download(name) if asks else None)
+        commits = [file.parent.name if (file := files[hosts.index(h)]) else name for h in hosts]
+        require_same(group, f"revision of {name}", commits)
+        path = files[first] or path
+    return on_each(group, doing, lambda: open_checkpoint(path))
 
 
 def is_pretrained(module: nn.Module) -> bool:

@@ -11,7 +11,7 @@ from isotrain.checkpoint.agreement import listing, on_each, together
 from isotrain.checkpoint.parts import fill, fits, holds_alike, live_tensors, tied_names
 from isotrain.checkpoint.saving import finish_saves
 from isotrain.errors import InputError, IsotrainWarning
-from isotrain.formats import Reader, TensorInfo, open_checkpoint
+from isotrain.formats import Reader, TensorInfo
 from isotrain.runtime.mesh import Mesh
 from isotrain.sharding.state import ModelState
 
@@ -26,7 +26,7 @@ def load_weights(
     mesh.rollcall.meet("load_weights")
     finish_saves()
     group, doing = mesh.host_world, f"Loading weights from {os.fspath(path)}"
-    reader = on_each(group, doing, lambda: open_checkpoint(path))
+    reader = pretrained.open_on_each(mesh, doing, path)
     match = on_each(group, doing, lambda: _Match(model.module, live_tensors(model), reader, strict))
     together(group, doing, match.fill)
     model.loaded()

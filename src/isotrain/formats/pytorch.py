@@ -9,7 +9,7 @@ from isotrain.formats.torch_archive import load_archive
 from isotrain.formats.training import find_training
 from isotrain.formats.tree import Lazy, Tree, TreeReader, flatten
 
-FILE_NAMES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+FILE_NAMES = ("pytorch_model.bin", "pytorch_model.bin.index.json", "adapter_model.bin")
 
 
 class PyTorchReader(TreeReader):
