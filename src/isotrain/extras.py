@@ -1,9 +1,12 @@
 """Packages that only some features need."""
 
+import sys
 from importlib import import_module
 from typing import Any
 
 from isotrain.errors import InputError
+
+zstd: Any = import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
 
 
 def require(module: str, extra: str, purpose: str) -> Any:

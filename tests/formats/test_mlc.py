@@ -281,3 +281,15 @@ def test_the_tokenizer_and_its_chat_template(saved, tmp_path):
     template = config["conv_template"]
     assert (template["roles"]["user"], template["seps"]) == ("<|im_start|>user", ["<|im_end|>\n"])
     assert (template["system_prefix_token_ids"], template["stop_token_ids"]) == ([1], [2])
+    # What MLC's C++ cannot do without: cpp/json_ffi/conv_template.cc, cpp/serve/{config,model}.cc.
+    required = [
+        (template, str, "system_template system_message role_content_sep role_empty_sep"),
+        (template, list, "messages seps stop_str stop_token_ids"),
+        (template, bool, "add_role_after_system_message"),
+        (template, dict, "roles"),
+        (config, str, "model_type"),
+        (config, int, "vocab_size prefill_chunk_size"),
+        (config["model_config"], int, "vocab_size prefill_chunk_size max_batch_size"),
+    ]
+    for section, kind, keys in required:
+        assert {type(section[key]) for key in keys.split()} == {kind}

@@ -4,15 +4,18 @@ import json
 import pickle
 from collections import Counter
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict
 
 from isotrain.errors import InputError
+from isotrain.extras import zstd
 from isotrain.formats import CheckpointError, open_checkpoint
 from tests.formats.helpers import (
     assert_identical,
@@ -97,6 +100,55 @@ def reshard_through_dcp(ours, theirs):
     state = {n: distribute_tensor(torch.zeros(s), mesh, [Shard(d)]) for n, (s, d) in shapes.items()}
     dcp.load(state, checkpoint_id=ours)
     dcp.save(state, checkpoint_id=theirs)
+
+
+def save_in_other_ways(folder, tensors):
+    from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+
+    mesh = init_device_mesh("cpu", (3,))
+    state = {name: distribute_tensor(t, mesh, [Shard(t.ndim - 1)]) for name, t in tensors.items()}
+    state["whole"] = torch.ones(2)
+    dcp.save(state | {"step": 3}, checkpoint_id=folder / "alone", use_collectives=False)
+    writer = dcp.HuggingFaceStorageWriter(str(folder / "shards"), save_distributed=True)
+    dcp.save(state, storage_writer=writer)
+
+
+def test_dcp_without_a_common_index(tmp_path):
+    tensors = {"columns": torch.randn(2, 5), "short": torch.randn(2)}
+    run_ranks(save_in_other_ways, 3, tmp_path, tensors)
+    for name in ("alone", "shards"):
+        assert_identical(read_all(tmp_path / name), tensors | {"whole": torch.ones(2)})
+    assert open_checkpoint(tmp_path / "alone").contents.values == {"step": 3}
+    (tmp_path / "alone/__2.metadata").unlink()
+    with pytest.raises(CheckpointError, match=r"__2\.metadata: is missing"):
+        open_checkpoint(tmp_path / "alone")
+    next(tmp_path.glob("shards/shard-00002*")).unlink()
+    with pytest.raises(CheckpointError, match="do not make up 'columns'"):
+        open_checkpoint(tmp_path / "shards")
+
+
+def test_dcp_compressed_with_zstd(tmp_path):
+    # Stands in for torch's own extension, which needs one more package to write the same stream.
+    extension = Mock(transform_to=lambda out: zstd.ZstdFile(out, "w"))
+    extension.get_descriptor.return_value = "stream.zstd/1"
+    writer = dcp.FileSystemWriter(tmp_path, _extensions=[extension])
+    dcp.save({"w": torch.arange(999.0), "step": 3}, storage_writer=writer, no_dist=True)
+    assert_identical(read_all(tmp_path), {"w": torch.arange(999.0)})
+    assert open_checkpoint(tmp_path).contents.values == {"step": 3}
+
+
+@pytest.mark.parametrize("name", ["float8_e4m3fnuz", "float8_e5m2fnuz", "float4_e2m1fn_x2"])
+def test_the_narrowest_dtypes_go_through_every_torch_format(name, tmp_path, ckpt):
+    data = torch.arange(6, dtype=torch.uint8).view(2, 3)
+    state = {"w": data.view(getattr(torch, name))}
+    save_file(state, tmp_path / "a.safetensors")
+    dcp.save(state, checkpoint_id=tmp_path / "dcp", no_dist=True)
+    for source in ("a.safetensors", "dcp"):
+        (entry,) = ckpt("inspect", tmp_path / source, "--json").json["tensors"]
+        assert (entry["dtype"], entry["shape"]) == (name, [2, 3])
+        native = to(tmp_path / source, tmp_path / f"{source}.native", "isotrain")
+        found = load_file(to(native, tmp_path / f"{source}.hf", "hf") / "model.safetensors")["w"]
+        assert (found.dtype, found.view(torch.uint8).tolist()) == (state["w"].dtype, data.tolist())
 
 
 def test_dcp_on_three_ranks_both_ways(tmp_path):

@@ -43,7 +43,7 @@ def _open_folder(folder: Path) -> Reader | None:
         return native.NativeReader(folder)
     if accelerate.is_accelerate(folder):
         return accelerate.AccelerateReader(folder)
-    if (folder / dcp.METADATA_FILE).is_file() or any(folder.glob("*.distcp")):
+    if dcp.is_dcp(folder):
         return dcp.DcpReader(folder)
     if (folder / orbax.TREE_FILE).exists():
         return OrbaxReader(folder)

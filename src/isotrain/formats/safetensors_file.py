@@ -5,6 +5,7 @@ so neither direction would have bounded memory. The tests hold this module to th
 """
 
 import json
+import math
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -37,7 +38,13 @@ DTYPES = {
     "F64": torch.float64,
     "C64": torch.complex64,
 }
-_CODES = {dtype: code for code, dtype in DTYPES.items()}
+# These came later, so isotrain's own checkpoints hold them as bytes.
+_ALL_DTYPES = DTYPES | {
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+    "F4": torch.float4_e2m1fn_x2,
+}
+_CODES = {dtype: code for code, dtype in _ALL_DTYPES.items()}
 
 
 class SafetensorsFile:
@@ -55,7 +62,7 @@ class SafetensorsFile:
                     f"and claims a header of {length}.",
                 )
             header = parse_json(stream.read(length), path)
-        header.pop("__metadata__", None)
+        self.metadata = header.pop("__metadata__", None)
         self.tensors: dict[str, TensorInfo] = {}
         self._offsets: dict[str, int] = {}
 
@@ -71,9 +78,11 @@ class SafetensorsFile:
     def _entry(self, name: str, entry: object) -> tuple[int, TensorInfo]:
         match entry:
             case {"dtype": str(code), "shape": shape, "data_offsets": [int(start), int(stop)]}:
-                if code not in DTYPES:
+                if code not in _ALL_DTYPES:
                     raise CheckpointError(self.path, f"{name!r} has the unsupported dtype {code}.")
-                info = claimed_tensor(name, shape, DTYPES[code], self.path)
+                info = claimed_tensor(name, shape, _ALL_DTYPES[code], self.path)
+                if code == "F4" and info.shape:  # The header counts values, and torch pairs.
+                    info = TensorInfo((*info.shape[:-1], info.shape[-1] // 2), info.dtype)
                 if stop - start == info.nbytes:
                     return start, info
                 raise CheckpointError(self.path, f"gives {stop - start} bytes to {name!r}, {info}.")
@@ -93,7 +102,9 @@ def encode_header(tensors: Mapping[str, TensorInfo]) -> tuple[bytes, dict[str, i
         if info.dtype not in _CODES or name == "__metadata__":
             raise InputError(f"safetensors cannot hold {name!r}, {info}.")
         span = [end, end + info.nbytes]
-        header[name] = {"dtype": _CODES[info.dtype], "shape": info.shape, "data_offsets": span}
+        code, shape = _CODES[info.dtype], info.shape
+        shape = (*shape[:-1], 2 * math.prod(shape[-1:])) if code == "F4" else shape
+        header[name] = {"dtype": code, "shape": shape, "data_offsets": span}
         starts[name], end = span
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)

@@ -20,7 +20,7 @@ from isotrain.formats.boxes import Box, box_shape
 from isotrain.formats.pickles import MALFORMED, Record, load_pickle
 from isotrain.formats.raw import as_bytes, map_bytes
 from isotrain.formats.tree import Lazy
-from isotrain.formats.untrusted import DTYPES, MAX_INDEX_BYTES, claimed_tensor, file_size
+from isotrain.formats.untrusted import MAX_INDEX_BYTES, claimed_tensor, file_size
 
 _MAX_OBJECTS = 10_000_000
 
@@ -40,7 +40,7 @@ _STORAGES = {
     "torch.ComplexDoubleStorage": torch.complex128,
     "torch.storage.UntypedStorage": torch.uint8,
 }
-PICKLED_DTYPES = {f"torch.{name}": dtype for name, dtype in DTYPES.items()}
+PICKLED_DTYPES = {str(d): d for d in vars(torch).values() if isinstance(d, torch.dtype)}
 _MAPPINGS = {"collections.OrderedDict", "collections.Counter"}
 _TENSORS = {"torch._utils._rebuild_tensor_v2", "torch._utils._rebuild_tensor_v3"}
 _NUMPY_SCALARS = {"numpy.core.multiarray.scalar", "numpy._core.multiarray.scalar"}

@@ -30,6 +30,7 @@ def chat_config(
     model_type: str, model: Model, scheme: str, files: dict[str, Path | bytes], notes: list[str]
 ) -> dict[str, Any]:
     settings = side_json(files, "config.json") | side_json(files, "generation_config.json")
+    settings = {key: value for key, value in settings.items() if value is not None}
     prefill = min(model.context_window_size, _PREFILL_TOKENS)
     tokenizer_files = [name for name in _TOKENIZER_FILES if name in files]
     if not {"tokenizer.json", "tokenizer.model"} & files.keys():
@@ -41,7 +42,7 @@ def chat_config(
         "model_type": model_type,
         "quantization": scheme,
         "model_config": model.model_dump()
-        | {"prefill_chunk_size": prefill, "tensor_parallel_shards": 1},
+        | {"prefill_chunk_size": prefill, "tensor_parallel_shards": 1, "max_batch_size": 1},
         "vocab_size": model.vocab_size,
         "context_window_size": model.context_window_size,
         "sliding_window_size": -1,
@@ -57,7 +58,7 @@ def chat_config(
         "tokenizer_files": tokenizer_files,
         "tokenizer_info": _tokenizer_info(tokenizer),
         "conv_template": _conversation(settings, tokenizer, files, notes),
-        **{key: settings[key] for key in tokens if settings.get(key) is not None},
+        **{key: settings[key] for key in tokens if key in settings},
     }
 
 
@@ -99,7 +100,9 @@ def _conversation(
         "system_template": "{system_message}",
         "system_message": "",
         "system_prefix_token_ids": starts[0] if starts else None,
+        "add_role_after_system_message": True,
         "roles": {"user": "", "assistant": ""},
+        "messages": [],
         "seps": [""],
         "role_content_sep": "",
         "role_empty_sep": "",

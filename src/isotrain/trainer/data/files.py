@@ -14,13 +14,9 @@ from typing import Any
 
 from isotrain import environment
 from isotrain.errors import InputError
+from isotrain.extras import zstd
 from isotrain.formats.untrusted import file_size
 from isotrain.text import encoding_of
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
 
 _COMPRESSIONS: dict[str, Any] = {".gz": gzip, ".bz2": bz2, ".xz": lzma, ".zst": zstd, ".zstd": zstd}
 _ENDINGS = re.compile(rf"(\.({'|'.join(c[1:] for c in _COMPRESSIONS)}|gzip)|[.-]\d+(-of-\d+)?)+$")
