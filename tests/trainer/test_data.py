@@ -374,6 +374,8 @@ def test_images_as_cameras_and_editors_save_them_give_the_same_pixels():
     image.rotate(90).save("images/cat/b.png", exif=sideways)
     Image.fromarray(pixels.astype(np.uint16) * 257).save("images/dog/c.png")
     Image.fromarray(np.pad(pixels, ((0, 0), (2, 2)))).save("images/dog/d.bmp")
+    Path("images/dog").rename("elsewhere")
+    Path("images/dog").symlink_to("../elsewhere")
     folder = ImageFolder(Path("images"), size=4)
     assert (folder.classes, [label for _, label in folder]) == (["cat", "dog"], [0, 0, 1, 1])
     for found, _ in folder:

@@ -147,6 +147,15 @@ def test_a_mistake_is_found_before_anything_starts(old, new, message):
     assert not Path("runs").exists()
 
 
+def test_a_recipe_names_columns_and_splits():
+    path = project(RECIPE.replace("notes.txt", "set, column: [q, 1], split: test"))
+    Path("project/set").mkdir()
+    for split in ("train", "test"):
+        Path(f"project/set/{split}.csv").write_text(f"q,1\n{split * 9},yes")
+    tokens = assemble(read_recipe(path, ())).dataset.tokens.tolist()
+    assert tokens == [*b"test" * 9, *b"\nyes", 256]
+
+
 def test_a_held_out_table_may_lack_a_class_reorder_its_columns_and_be_a_link():
     path = project(
         "model: {type: Linear, args: [2, 3]}\nloss: cross_entropy\nbatch_size: 2\n"

@@ -8,10 +8,11 @@ from pathlib import Path
 from isotrain.config.document import Node
 from isotrain.config.syntax import parse_yaml
 from isotrain.errors import InputError
-from isotrain.trainer.data.files import note, open_text, suffix
+from isotrain.trainer.data.files import note, suffix
 
 Files = Path | Sequence[Path]
 
+HIDDEN = re.compile(r"(^|/)(\.|~\$|__MACOSX)")
 # What the Hub and the `datasets` library keep beside the data.
 _NOT_DATA = re.compile(
     r"(readme|licen[cs]e)(\.(md|rst|txt))?|(config|state|dataset_(infos?|dict))\.json"
@@ -28,9 +29,8 @@ SPLITS = {
 
 def files_under(folder: Path) -> list[Path]:
     """The files at any depth, sorted, without those that systems hide there."""
-    hidden = re.compile(r"(^|/)(\.|~\$|__MACOSX)")
     paths = sorted(filter(Path.is_file, folder.rglob("*")))
-    return [path for path in paths if not hidden.search(path.relative_to(folder).as_posix())]
+    return [path for path in paths if not HIDDEN.search(path.relative_to(folder).as_posix())]
 
 
 def find_files(files: Files, suffixes: Collection[str], split: str | None = None) -> list[Path]:
@@ -84,10 +84,8 @@ def _splits_on_card(folder: Path, data: set[Path]) -> dict[str, list[Path]]:
     """The files of the default subset, or of the only one here, if the card lists them."""
     if not (card := folder / "README.md").is_file():
         return {}
-    with open_text(card, "latin-1") as file:
-        block = re.match(
-            r"--- *\n(?:(?!---).*\n)*?(configs:.*\n(?:(?:[ #].*|- .*|-|)\n)*)", file.read()
-        )
+    text = card.read_text("utf-8-sig", errors="replace")
+    block = re.match(r"--- *\n(?:(?!---).*\n)*?(configs:.*\n(?:(?:[ #].*|- .*|-|)\n)*)", text)
     subsets = {}
     for subset in parse_yaml(block[1], card)["configs"].items() if block else ():
         if isinstance(subset.value, dict) and (splits := _splits_of(subset, folder, data)):

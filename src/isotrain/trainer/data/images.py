@@ -11,7 +11,7 @@ from torch.utils.data import Dataset, TensorDataset
 
 from isotrain.errors import InputError
 from isotrain.extras import require
-from isotrain.trainer.data.folders import SPLITS, files_under
+from isotrain.trainer.data.folders import HIDDEN, SPLITS, files_under
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
 
@@ -35,10 +35,12 @@ class ImageFolder(Dataset[tuple[Tensor, int]]):
         if size < 1 or channels not in (1, 3):
             raise InputError("size is 1 or more, and channels is 1 or 3.")
         self.size, self.mode = size, "L" if channels == 1 else "RGB"
-        found: dict[str, list[Path]] = {}
-        for path in files_under(folder):
-            if path.suffix.lower() in SUFFIXES and path.parent != folder:
-                found.setdefault(path.relative_to(folder).parts[0], []).append(path)
+        found = {
+            path.name: images
+            for path in sorted(folder.iterdir())
+            if not HIDDEN.match(path.name)
+            and (images := [file for file in files_under(path) if file.suffix.lower() in SUFFIXES])
+        }
         if not found:
             raise InputError(f"{folder} has no images in subfolders, as in cat/1.png, dog/2.jpg.")
         if not classes and "train" in found and found.keys() <= SPLITS.keys():

@@ -189,7 +189,7 @@ def _arrow(path: Path, columns: Columns, others: bool) -> Iterator[Record]:
     kind = "Parquet" if suffix(path) in _PARQUET else "Arrow"
     file_size(path)  # Refuses a git-lfs pointer.
     try:
-        with arrow.memory_map(str(path)) as source:
+        with (arrow.OSFile if kind == "Parquet" else arrow.memory_map)(str(path)) as source:
             if kind == "Parquet":
                 file = require("pyarrow.parquet", "recipes", "Reading Parquet").ParquetFile(source)
                 schema = file.schema_arrow
