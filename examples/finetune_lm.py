@@ -44,7 +44,7 @@ def read_text():
 
 
 text = read_text()
-engine = Engine()
+engine = Engine(view="global")
 disable_progress_bar()
 torch.manual_seed(0)
 with engine.main_process_first():
@@ -72,7 +72,7 @@ def loss_of(ids):
 @torch.no_grad()
 def held_out_loss():
     model.eval()
-    total = sum(engine.gather(loss_of(ids)).item() * test.rows for ids in test)
+    total = sum(loss_of(ids).item() * len(ids) for ids in test)
     model.train()
     return total / held_out
 
@@ -89,7 +89,7 @@ while engine.step < args.steps:
         optimizer.step()
         scheduler.step()
         optimizer.zero_grad()
-        seen += train.rows * args.seq
+        seen += ids.numel()
         speed = seen / (time.perf_counter() - started)
         progress = f"step {engine.step:3}/{args.steps}"
         engine.print(f"{progress}  loss {loss.item():.4f}  {speed:.0f} tokens/s", flush=True)

@@ -16,7 +16,8 @@ from torch import Tensor, nn, optim
 from torch.utils.data import DataLoader
 
 from isotrain import checkpoint, environment, observer
-from isotrain.batch.tracker import RowTracker
+from isotrain.batch.global_view.view import WholeState
+from isotrain.batch.tracker import RowTracker, View
 from isotrain.config import Config, Precision, load
 from isotrain.errors import InputError, IsotrainError, WarnOnce
 from isotrain.layout import Layout
@@ -28,7 +29,6 @@ from isotrain.parallel.model import ParallelModel
 from isotrain.parallel.step import Step
 from isotrain.precision.policy import Policy
 from isotrain.runtime.job import join
-from isotrain.runtime.lines import user_site
 from isotrain.runtime.mesh import Mesh
 from isotrain.sharding.state import Stateful
 from isotrain.torch_internals import uncompiled, without_modes
@@ -63,7 +63,13 @@ class Engine:
         log_with: Any = None,
         log_dir: StrPath | None = None,
         global_batch: bool = True,
+        view: View = "local",
     ) -> None:
+        if view not in ("local", "global"):
+            raise InputError(f"view={view!r} is not valid: give 'local' or 'global'.")
+        if view == "global" and not global_batch:
+            raise InputError("view='global' shows one global batch. Leave out global_batch=False.")
+        self._view = view
         self._observer = observer.current()
         chosen = self._observer.settings({"layout": layout, "exact_random": exact_random})
         layout, exact_random = chosen["layout"], chosen["exact_random"]
@@ -108,7 +114,9 @@ class Engine:
 
     def _lay_out(self, layout: Layout) -> None:
         self.mesh = Mesh(self._job, layout.resolve(self._job.size))
-        tracker = RowTracker(self.mesh, self._warn, self.has_global_batch, self._exact_random)
+        tracker = RowTracker(
+            self.mesh, self._warn, self.has_global_batch, self._exact_random, self._view
+        )
         self._policy = Policy(self.precision, self.mesh, self._warn)
         self.checkpointer = checkpoint.Checkpointer(self.mesh, self._observer.is_trial)
         self._step = Step(tracker, self._policy, self.checkpointer, self._observer)
@@ -117,7 +125,11 @@ class Engine:
         if self._policy.loss_scale is not None:
             self.checkpointer.register("precision", cast(Stateful, self._policy))
         for item in self._registered:
-            self.checkpointer.register("object", item)
+            self._register(item)
+
+    def _register(self, item: Stateful) -> None:
+        view = self._step.view
+        self.checkpointer.register("object", WholeState(view, item) if view else item)
 
     def close(self) -> None:
         """Finish any save, and undo what the Engine did to the process, models and optimizers.
@@ -290,14 +302,6 @@ class Engine:
 
         `weight=n` declares that `loss` is a mean over `n` things on this rank.
         """
-        layout = self.mesh.layout
-        if (layout.micro > 1 and layout.pp == 1) or layout.schedule not in (None, "gpipe"):
-            key = f"schedule={layout.schedule}" if layout.pp > 1 else f"micro={layout.micro}"
-            self._warn(
-                "plain loop",
-                f"{key} has no effect on engine.backward at {user_site()}, which gets a loss that "
-                "is already computed. Use engine.forward_backward(loss_fn, batch).",
-            )
         return self._open.backward(loss, weight, **kwargs)
 
     def forward_backward(self, loss_fn: LossFunction, batch: Any) -> Tensor:
@@ -362,7 +366,8 @@ class Engine:
         Takes tensors, lists of objects, and nests of both. A sum or a mean over rows, such as an
         evaluation loss, comes back as its value over the global batch, without a gradient.
         """
-        gathered: T = self._open.tracker.gather(value)
+        step = self._open
+        gathered: T = step.view.whole(value) if step.view else step.tracker.gather(value)
         return gathered
 
     def get_state_dict(self, model: nn.Module) -> dict[str, Tensor]:
@@ -410,9 +415,9 @@ class Engine:
             if not (hasattr(item, "state_dict") and hasattr(item, "load_state_dict")):
                 raise InputError(f"A {type(item).__name__} lacks state_dict or load_state_dict.")
         for item in objects:
-            if self._known(item) is None:
+            if self._known(item) is None and not any(item is old for old in self._registered):
                 self._registered.append(item)
-                self.checkpointer.register("object", item)
+                self._register(item)
 
     def _model(self, model: nn.Module) -> ParallelModel:
         """A prepared model, a part of one, or one that is whole on every rank."""
@@ -422,14 +427,21 @@ class Engine:
 
     def print(self, *values: Any, **options: Any) -> None:
         """`print`, on the main process only."""
+        values = self._readable(values)
         if self.is_main_process:
             builtins.print(*values, **options)
 
     def log(self, values: Mapping[str, Any], step: int | None = None) -> None:
         """Send values to the trackers, at `step` or else at `engine.step`."""
+        values = self._readable(values)
         self._observer.on_log(values)
         if not self._observer.is_trial:
             self._trackers.log(values, self.step if step is None else step)
+
+    def _readable(self, values: T) -> T:
+        """In the global view, with any shards of the batch gathered for the main process."""
+        view = self._step.view
+        return view.whole(values, only_rows=True) if view else values
 
     def wait_for_everyone(self) -> None:
         self.mesh.rollcall.meet("wait_for_everyone")

@@ -75,7 +75,9 @@ def to_device(nest: Any, device: torch.device) -> Any:
 
     def move(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
-            return leaf.to(device, non_blocking=True)
+            # With its attributes, such as its row state.
+            vars(moved := leaf.to(device, non_blocking=True)).update(vars(leaf))
+            return moved
         return leaf.to(device) if callable(getattr(leaf, "to", None)) else leaf
 
     return map_leaves(move, nest)
@@ -92,3 +94,16 @@ def tensors_in(arguments: Iterable[Any]) -> list[Tensor]:
         elif type(value) is slice:
             found += tensors_in((value.start, value.stop))
     return found
+
+
+def replaced_in(argument: Any, function: Callable[[Tensor], Any]) -> Any:
+    """An operation's argument, with `function` applied to the tensors that `tensors_in` finds."""
+    if isinstance(argument, Tensor):
+        return function(argument)
+    if type(argument) is slice:
+        start, stop = replaced_in((argument.start, argument.stop), function)
+        return slice(start, stop, argument.step)
+    if isinstance(argument, list | tuple) and tensors_in(argument):
+        values = [replaced_in(value, function) for value in argument]
+        return values if isinstance(argument, list) else tuple(values)
+    return argument

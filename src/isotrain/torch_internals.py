@@ -1,7 +1,7 @@
 """The only module that uses torch's private names, so an upgrade has one place to mend."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -446,3 +446,48 @@ def held_elsewhere(tensors: list[Tensor]) -> list[Tensor]:
 def mark_as_stepped(optimizer: torch.optim.Optimizer) -> None:
     """Tell an optimizer's schedulers that its `step` has been called."""
     optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+without_transforms = torch._C._DisableFuncTorch
+
+
+def beneath_transforms(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Inside `vmap` and its kind, the tensors that the transforms have wrapped in these."""
+    if not torch._C._are_functorch_transforms_active():
+        return []
+    functorch, found = torch._C._functorch, []
+    for tensor in tensors:
+        while functorch.is_functorch_wrapped_tensor(tensor):
+            found.append(tensor := functorch.get_unwrapped(tensor))
+    return found
+
+
+def intercept_custom_functions(handler: Callable[..., Any] | None) -> None:
+    """Have `handler(kind, apply, args, kwargs)` run custom autograd functions; None ends that.
+
+    Function modes do not see them, although their backward passes can do anything.
+    """
+    base: Any = torch.autograd.function._SingleLevelFunction
+
+    def apply(kind: type, *args: Any, **kwargs: Any) -> Any:
+        assert handler is not None
+        return handler(kind, super(base, kind).apply, args, kwargs)
+
+    if handler is not None:
+        never_compile_alone(apply)
+        base.apply = classmethod(apply)
+    elif "apply" in vars(base):
+        del base.apply
+
+
+def leave_frame_to_eager() -> None:
+    """Traced by the compiler, which then runs the whole function that it is tracing eagerly."""
+    torch._dynamo.skip_frame()
+
+
+def in_recomputation() -> bool:
+    """Whether, inside a backward pass, one of torch's checkpoints is running its function again."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    if hooks is not None and hooks[0].__module__ == "torch.utils.checkpoint":
+        return True
+    return type(running_node()).__name__ == "CheckpointFunctionBackward"

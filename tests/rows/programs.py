@@ -10,6 +10,7 @@ import re
 import warnings
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
@@ -38,6 +39,13 @@ a[b.nonzero()[:, 0]]; a[torch.where(m)]; a.repeat(N, 1); a.repeat_interleave(2, 
 assigned(a, I, b); assigned(a, m, 0); added_through_a_view(a, I, b); a.clone().add_(b);
 torch.zeros(a.shape).double().add_(b); a.masked_select(a > 0);
 a.masked_scatter(a > 0, a[a > 0] * 2)"""
+# Rows that leave torch, which only the global view can follow.
+THROUGH_PYTHON = """a * b.sum().item(); a / len(b); a * b.numel(); a + float(b.double().mean());
+torch.tensor(a.tolist()); torch.from_numpy(a.detach().numpy().cumsum(0)); a[: len(a) // 2];
+a[np.random.RandomState(0).permutation(len(a))]; a if b.flatten()[-1] > 0 else -a;
+torch.stack([row * i for i, row in enumerate(a)]); sum(a); a * np.asarray(b.detach()).std().item();
+a[range(len(a)), y % 2]; a[m.numpy()]; a.view(a.shape[0] * a.shape[1], -1); a * len(str(y));
+a[:, : int(y.max()) + 1]; a[m.tolist()]; a * len(a[a > 0]); a[y.tolist()]"""
 ARGUMENTS = """a; a; a, b; a, b; a, D; a, D; a, dim=D; a, D, True; a, dim=D, keepdim=True;
 a, D, D; a, N; a, N, D; a, 0.5; a, b, b; a, b, D; a, D, b; a, D, b, b; [a, b]; [a, b], D; a, [D];
 a, [D, D]; a, [N, N]; a, y; a, w; a, w, v; a, v; a, m; a, m, 0.5; a, D, N, N; a, b, reduction=R;
@@ -93,7 +101,7 @@ def batch(rows):
 def variables(model, batch):
     values = dict(zip(INPUTS, (*batch, model.w, model.v, *model(batch[0])), strict=True))
     helpers = {"assigned": assigned, "added_through_a_view": added_through_a_view}
-    return {**values, **helpers, "torch": torch, "F": F}
+    return {**values, **helpers, "torch": torch, "F": F, "np": np}
 
 
 def run(program, model, batch):
@@ -127,7 +135,9 @@ def filled(template, tensors, choose):
     return re.sub(r"(?<![\w.'])[ab]\b", lambda m: a if m[0] == "a" else b, text)
 
 
-def _templates(choose):
+def _templates(choose, in_python):
+    if in_python and choose.random() < 0.25:
+        return [choose.choice(listed(THROUGH_PYTHON))] * 4
     if choose.random() < 0.5:
         return [choose.choice(listed(COMMON))] * 4
     name = choose.choice(operators())
@@ -151,11 +161,13 @@ def _evaluated(expression, names):
     return (expression, value) if is_usable and state.equal(torch.get_rng_state()) else None
 
 
-def _attempt(choose, seed):
+def _attempt(choose, seed, in_python):
     rows, model, lines, tensors = choose.choice([3, 4, 5, 6]), Model(), [], [*"xymhz"]
     names, length = variables(model, batch(rows)), choose.randint(1, 5)
     while len(lines) < length:
-        tries = (_evaluated(filled(t, tensors, choose), names) for t in _templates(choose))
+        tries = (
+            _evaluated(filled(t, tensors, choose), names) for t in _templates(choose, in_python)
+        )
         if found := next(filter(None, tries), None):
             tensors.append(name := f"t{len(lines)}")
             lines.append(f"{name} = {found[0]}")
@@ -166,13 +178,13 @@ def _attempt(choose, seed):
     return program._replace(expected=[loss.detach(), model.w.grad, model.v.grad])
 
 
-def generate(seed):
+def generate(seed, in_python=False):
     choose = random.Random(seed)
     with warnings.catch_warnings(), torch.random.fork_rng([]):
         warnings.simplefilter("ignore")
         while True:
             try:
-                program = _attempt(choose, seed)
+                program = _attempt(choose, seed, in_python)
             except (RuntimeError, NotImplementedError):
                 # An operator without a derivative.
                 continue

@@ -24,7 +24,9 @@ COUNT = int(os.environ.get("PROGRAMS", 400))
 def outcome(engine, model, batch, program):
     try:
         loss = programs.run(program, model, batch)
-    except Exception:
+    except Exception as error:
+        if engine._view == "global":
+            return repr(error)
         # As when a rank has too few rows for an index.
         loss = None
     dist.all_reduce(failures := torch.tensor(int(loss is None)))
@@ -37,8 +39,8 @@ def outcome(engine, model, batch, program):
     return "equal" if all(torch.allclose(*pair, 1e-5, 1e-6) for pair in pairs) else "different"
 
 
-def outcomes(listed):
-    engine = Engine("dp=2")
+def outcomes(listed, view="local"):
+    engine = Engine("zero=0", view=view)
     model, batches, found = engine.prepare(programs.Model()), {}, []
     for rows in sorted({program.rows for program in listed}):
         batches[rows] = engine.prepare(DataLoader(TensorDataset(*programs.batch(rows)), rows))
@@ -69,3 +71,16 @@ def test_a_random_program_equals_one_process_or_warns():
     # Warning about everything would keep the promise too.
     assert tally["equal", "quiet"] > 3 * tally["equal", "warned"]
     assert tally["different", "warned"] > COUNT / 10
+
+
+@pytest.mark.timeout(600 + COUNT)
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_in_the_global_view_a_random_program_equals_one_process(ranks):
+    listed = [programs.generate(ranks * COUNT + seed, in_python=True) for seed in range(COUNT)]
+    results = run_ranks(outcomes, ranks, listed, "global", timeout=180 + COUNT)
+    wrong = [
+        f"# seed {program.seed}, {program.rows} rows: {found}\n{program.source}"
+        for program, *found in zip(listed, *results, strict=True)
+        if set(found) != {("equal", False)}
+    ]
+    assert not wrong, "\n\n".join(wrong)

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from isotrain.batch.causes import Problem
-from isotrain.batch.rules import Call, Signature
+from isotrain.batch.rules import Signature
 from isotrain.batch.states import Positional, Replicated, RowState, Shard, Unknown
 
 # The operands that have a state.
@@ -29,7 +29,7 @@ class Alignment:
         """The state of the call's result with this `number`, if it is a shard."""
         if self.problem or signature is None:
             return None
-        if (dim := _result_dim(signature, number, output.ndim, self.label)) is None:
+        if (dim := result_dim(signature, number, output.ndim, self.label)) is None:
             return None
         shard = self.shard
         ambiguous = shard.ambiguous and output.shape[dim + 1 : dim + 2] == (1,)
@@ -40,19 +40,18 @@ class Alignment:
         return shard if output.size(dim) == self.length else None
 
 
-def align(signature: Signature | None, tracked: Tracked, call: Call) -> Alignment:
+def align(signature: Signature | None, tracked: Tracked) -> Alignment:
     states = {id(x): state for x, state in tracked}
     shards = [state for _, state in tracked if type(state) is Shard]
     found = Alignment(next((shard for shard in shards if shard.batch.packed), shards[0]))
     if signature is None:
         return replace(found, problem=Problem.NO_RULE)
-    listed = {id(x) for x, _ in signature.operands}
-    if any(type(state) is Shard and key not in listed for key, state in states.items()):
+    if sum(type(states.get(id(x))) is Shard for x, _ in signature.operands) < len(shards):
         return replace(found, problem=Problem.ACROSS)
     for x, labels in signature.operands:
         if type(state := states.get(id(x))) is not Shard:
             continue
-        label, length = _label(labels, state.dim), call.shape(x)[state.dim]
+        label, length = _label(labels, state.dim), x.size(state.dim)
         if label is None:
             return replace(found, problem=Problem.ACROSS)
         if state.ambiguous and _reduces_one_of_two(signature, labels, state.dim):
@@ -62,7 +61,7 @@ def align(signature: Signature | None, tracked: Tracked, call: Call) -> Alignmen
         alike = signature.joins or state.lines_up_with(found.shard)
         if label != found.label or not alike or (length != found.length and not signature.regroup):
             return replace(found, problem=Problem.PAIRS)
-    for x, labels in signature.operands if call.numbers_rows_locally else ():
+    for x, labels in signature.operands:
         if found.label in labels and (state := states.get(id(x))) is not None:
             dim = labels.index(found.label)
             if isinstance(state, Positional) and dim in state.dims:
@@ -117,7 +116,7 @@ def _moved(
     signature: Signature, labels: Sequence[Hashable], number: int, ndim: int
 ) -> dict[int, int]:
     """For each dimension of an operand that is kept apart, its place in the result."""
-    found = {dim: _result_dim(signature, number, ndim, label) for dim, label in enumerate(labels)}
+    found = {dim: result_dim(signature, number, ndim, label) for dim, label in enumerate(labels)}
     return {dim: place for dim, place in found.items() if place is not None}
 
 
@@ -136,6 +135,6 @@ def _result_labels(signature: Signature, number: int, ndim: int) -> Sequence[Has
     return [each for each in labels if each is not None] if ndim < len(labels) else labels
 
 
-def _result_dim(signature: Signature, number: int, ndim: int, label: Hashable) -> int | None:
+def result_dim(signature: Signature, number: int, ndim: int, label: Hashable) -> int | None:
     labels = _result_labels(signature, number, ndim)
     return labels.index(label) if label is not None and label in labels else None

@@ -77,6 +77,8 @@ class Draws:
         rate = args[4] if len(args) > 4 else kwargs.get("dropout_p")
         if rate and self._randomness.exact:
             query = args[0] if args else kwargs["query"]
+            if getattr(batch_of([query]), "packed", False):
+                self._warn_of("attention on a padding-free batch", "Pad the batch instead.")
 
             def dropout(weights: Tensor, rate: float) -> Any:
                 return self.draw(F.dropout, (with_state_of(query, weights), rate, True), {})

@@ -223,7 +223,9 @@ class GlobalTotals:
                     f"untraced {key.site}",
                     f"A term of the loss at {key.site} differs between ranks or micro-batches, but "
                     "came from no prepared loader or model, or by a way that isotrain cannot "
-                    f"follow. So it is averaged. {WEIGHT_REMEDY}",
+                    "follow. So it is averaged. Look for a number that depends on the rank, and "
+                    "for TorchScript or a C++ extension outside the model's blocks. "
+                    f"{WEIGHT_REMEDY}",
                 )
         elif (ranks := self._mesh.data.size) > 1 and total.any():
             if not torch.allclose(torch.stack(own).sum(0)[0] * ranks, total, 1e-12, 0):
@@ -250,19 +252,19 @@ class GlobalTotals:
             factors[term] = (
                 torch.ones_like(count) if is_sum else torch.where(count > 0, 1 / count, 0)
             )
-        return loss.roots(self._values(loss), factors, owner)
+        return loss.roots(self.values(loss), factors, owner)
 
     def value(self, losses: Sequence[Loss]) -> Tensor:
         """The global loss. Where only some ranks computed a term, it comes from one of those."""
         full = [loss for loss in losses if loss.structure.keys == self._fullest.keys]
         loss = (full or losses)[0]
-        value = evaluate(loss.formula, self._values(loss)).detach()
+        value = evaluate(loss.formula, self.values(loss)).detach()
         if not self._everywhere:
             has_all = self._mesh.host_data.gather_numbers([bool(full)])
             self._mesh.data.broadcast(value, has_all.index([1]))
         return value
 
-    def _values(self, loss: Loss) -> dict[Term, Tensor]:
+    def values(self, loss: Loss) -> dict[Term, Tensor]:
         values = {}
         for key, term in loss.terms.items():
             total, count = self.entries[key]

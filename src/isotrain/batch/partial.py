@@ -45,6 +45,8 @@ class Evidence(NamedTuple):
     length: int = 0
     # The values of the latest sums over rows that were read.
     counts: tuple[float, ...] = ()
+    # Those that the global view has passed to the model, and so are the global batch's.
+    constants: tuple[float, ...] = ()
 
 
 def unseen_by_checkpoints() -> saved_tensors_hooks:
@@ -93,16 +95,23 @@ def can_extend(operands: list[Tensor], kwargs: dict[str, Any]) -> bool:
 
 
 def extend(
-    func: Function, args: Any, kwargs: dict[str, Any], operands: list[Tensor], evidence: Evidence
+    func: Function,
+    args: Any,
+    kwargs: dict[str, Any],
+    operands: list[Tensor],
+    evidence: Evidence | None,
 ) -> tuple[Any, list[Tensor]]:
-    """Run an operation on formulas. Returns its result, and the tensors that now have one."""
+    """Run an operation on formulas. Returns its result, and the tensors that now have one.
+
+    Without `evidence`, every number is a constant.
+    """
     name = operation_name(func)
     # Before the call, which may change its first argument.
     formulas = {id(operand): as_formula(operand) for operand in operands}
     given, named = tree_map_only(Tensor, lambda t: formulas[id(t)], (args, kwargs))
-    if name in ("div", "div_") and len(args) == 2 and "__r" not in func.__name__:
+    if evidence and name in ("div", "div_") and len(args) == 2 and "__r" not in func.__name__:
         given = given[0], _divisor(given[0], given[1], evidence)
-    if name in ("mul", "mul_") and len(args) == 2:
+    if evidence and name in ("mul", "mul_") and len(args) == 2:
         given = _doubting_inverse(*given)
     tracked = any(operand.requires_grad for operand in operands)
     result = func(*args, **kwargs)
@@ -180,7 +189,7 @@ def _divisor(dividend: Any, divisor: Any, evidence: Evidence) -> Any:
         if value.requires_grad or value.ndim or isinstance(value, Wrapper):
             return divisor
         number = value.item()
-    if not isinstance(number, int | float):
+    if not isinstance(number, int | float) or number in evidence.constants:
         return divisor
     batch, site = sums[0].batch or BatchShard(1), user_site()
     summed = sum(math.prod(term.reduced) for term in sums)

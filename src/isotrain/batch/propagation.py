@@ -35,7 +35,7 @@ from isotrain.sharding.batch import BatchShard
 from isotrain.sharding.wrapper import Function, operation_name
 
 # These take only a type or a shape from their second argument.
-_OF_FIRST = frozenset({"to", "type_as", "view_as", "reshape_as"})
+OF_FIRST = frozenset({"to", "type_as", "view_as", "reshape_as"})
 _INDEXING = frozenset({"getitem", "setitem", "index_select"})
 # Their results have an entry for each bin, which may be a row.
 _BINNING = frozenset({"histc", "bincount", "scatter_add"})
@@ -87,7 +87,7 @@ class Propagator:
     ) -> Any:
         """Run `func`, or `run` in its place, under its rule in the table or this `rule`."""
         name, run = operation_name(func), run or func
-        operands = tensors_in(args[:1] if name in _OF_FIRST else (*args, *kwargs.values()))
+        operands = tensors_in(args[:1] if name in OF_FIRST else (*args, *kwargs.values()))
         if not (tracked := self.tracked(operands)):
             return run(*args, **kwargs)
         in_place = name[-1] == "_" or kwargs.get("inplace") or "out" in kwargs
@@ -122,7 +122,7 @@ class Propagator:
             call.args, call.kwargs = (call.x, others), {}
         signature = signature_of(rule, call)
         unknown = self._inherited(signature, tracked, call) if kinds - {Shard, Replicated} else None
-        aligned = align(signature, tracked, call) if Shard in kinds else None
+        aligned = align(signature, tracked) if Shard in kinds else None
         is_lost = unknown is not None and _has_unknown_rows(tracked)
         if aligned and aligned.problem and not (aligned.shard.batch.packed or is_lost):
             cause = self._cause(aligned.problem, call)
@@ -136,7 +136,7 @@ class Propagator:
                 # Wherever the rows are, a sum over every dimension covers them.
                 sums_rows = set(signature.results) <= {None} and call.name not in _BINNING
             if sums_rows:
-                return self._reduce(func, call, aligned.shard if aligned else None, unknown)
+                return self.reduce(func, call, aligned.shard if aligned else None, unknown)
         shapes = [x.shape for x, _ in tracked] if aligned is None else ()
         result = run(*call.args, **call.kwargs)
         for number, output in enumerate(outputs_of(operation_name(func), call.args, result)):
@@ -212,7 +212,7 @@ class Propagator:
         normalizes = is_count and call.name in ("div", "mul")
         return [applied_to_rows(first, normalizes, _has_unknown_rows(tracked), self._remedy)]
 
-    def _reduce(
+    def reduce(
         self, func: Function, call: Call, shard: Shard | None, unknown: Unknown | None
     ) -> Tensor:
         """A sum over rows starts a formula."""

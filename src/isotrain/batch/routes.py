@@ -45,11 +45,11 @@ from isotrain.runtime.lines import user_site
 from isotrain.sharding.batch import BatchShard
 from isotrain.sharding.wrapper import OWN, Function, Wrapper, on_plain_tensors, operation_name
 
-_READS = frozenset("tolist numpy array repr format as_int as_float index reduce_ex".split())  # noqa: SIM905
+READS = frozenset("tolist numpy array repr format as_int as_float index reduce_ex".split())  # noqa: SIM905
 _UNFOLLOWED = frozenset(
     ["backward", "register_hook", "retain_grad", "data_ptr", "untyped_storage", "is_pinned"]
 )
-_RECURRENT = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
+RECURRENT = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
 _REMEMBERED_COUNTS = 8
 _UNIFORM = Positional(frozenset())
 
@@ -62,17 +62,13 @@ class LocalRoutes(Routes):
         super().__init__()
         self._tracker, self._differentiate = tracker, differentiate
         self._rows, self._phase = tracker.propagator, tracker.mesh.phase
-        self._follow = tracker.propagator.follow
+        self.follow = tracker.propagator.follow
         # A compiled graph would draw other numbers than `exact_random` asks for.
         names = [*operations.RANDOM, "scaled_dot_product_attention"] * tracker.randomness.exact
         self.mode = RowMode(self, names)
         self._draws = Draws(tracker, self.mode)
 
-    def __missing__(self, func: Function) -> Route | None:
-        route = self[func] = self._route_for(func, operation_name(func))
-        return route
-
-    def _route_for(self, func: Function, name: str) -> Route | None:
+    def route_for(self, func: Function, name: str) -> Route | None:
         by_function: dict[Function, Route] = {
             F.batch_norm: self._batch_norm,
             F.instance_norm: self._instance_norm,
@@ -83,7 +79,7 @@ class LocalRoutes(Routes):
         }
         by_name: dict[str, Route | None] = {
             **dict.fromkeys(OWN | _UNFOLLOWED),
-            **dict.fromkeys(_READS, self._read),
+            **dict.fromkeys(READS, self._read),
             **dict.fromkeys(("shape", "size", "len", "numel", "nelement"), self._size),
             **dict.fromkeys(("arange", "linspace", "logspace", "eye"), self._positions),
             **dict.fromkeys(("ones", "full", "new_ones", "new_full"), self._filled),
@@ -91,7 +87,7 @@ class LocalRoutes(Routes):
             **dict.fromkeys(("nonzero", "argwhere", "where"), self._nonzero),
             **dict.fromkeys(("data", "detach"), self._alias),
             **dict.fromkeys(operations.RANDOM, self._draws.draw),
-            **dict.fromkeys(_RECURRENT, self._draws.recurrent),
+            **dict.fromkeys(RECURRENT, self._draws.recurrent),
             "new_tensor": self._new_tensor,
             "item": self._item,
             "as_bool": self._branch,
@@ -100,7 +96,7 @@ class LocalRoutes(Routes):
         }
         if func in by_function or name in by_name:
             return by_function.get(func) or by_name[name]
-        return None if name.startswith("new_") else self._follow
+        return None if name.startswith("new_") else self.follow
 
     def after_compiled(self, args: Args) -> None:
         # States do not pass through a compiled graph, so what comes out of one is taken as rows.
@@ -142,18 +138,18 @@ class LocalRoutes(Routes):
 
     def _new_tensor(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
         """Its first argument gives only a type."""
-        return self._follow(torch.tensor, args[1:], kwargs, lambda *_, **__: func(*args, **kwargs))
+        return self.follow(torch.tensor, args[1:], kwargs, lambda *_, **__: func(*args, **kwargs))
 
     def _filled(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
         # The tensor in `x.new_ones(...)` gives only a type.
         given = args[operation_name(func).startswith("new_") :]
-        result = self._follow(func, given, kwargs, lambda *_, **__: func(*args, **kwargs))
+        result = self.follow(func, given, kwargs, lambda *_, **__: func(*args, **kwargs))
         if state_of(result) is None and (state := self._with_sizes(result, _UNIFORM)).sized:
             set_state(result, state)
         return result
 
     def _positions(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
-        result, name = self._follow(func, args, kwargs), operation_name(func)
+        result, name = self.follow(func, args, kwargs), operation_name(func)
         if not is_untraced(result) or result.requires_grad:
             return result
         along = args[1] if len(args) > 1 else kwargs.get("dim", -1)
@@ -176,24 +172,24 @@ class LocalRoutes(Routes):
         state = state_of(args[0]) if args else None
         is_listing = operation_name(func) != "where" or len(args) + len(kwargs) == 1
         if not is_listing or not isinstance(state, Shard) or state.dim:
-            return self._follow(func, args, kwargs)
+            return self.follow(func, args, kwargs)
         result, picked = func(*args, **kwargs), chosen(state, 0, args[0])
         if isinstance(result, Tensor) and args[0].ndim > 1:
-            return self._follow(func, args, kwargs, lambda *_, **__: result)
+            return self.follow(func, args, kwargs, lambda *_, **__: result)
         positions = Positional(frozenset({0}), True, replace(state, mask=picked.mask))
         for number, output in enumerate(tensors_in([result])):
             self._rows.assign(output, picked if number else positions)
         return result
 
     def _alias(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
-        note_alias(result := self._follow(func, args, kwargs), args[0] if args else kwargs["input"])
+        note_alias(result := self.follow(func, args, kwargs), args[0] if args else kwargs["input"])
         return result
 
     def _set_data(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
         def of_value(call: Call) -> Signature:
             return pointwise(replace(call, args=args[1:]))
 
-        return self._follow(func, args, kwargs, rule=of_value)
+        return self.follow(func, args, kwargs, rule=of_value)
 
     def _gradient(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
         """Reads `x.grad`, or with a second argument assigns it."""
@@ -215,7 +211,7 @@ class LocalRoutes(Routes):
         x, mean, var, weight, bias, training, momentum, eps = call.arguments.values()
         tracker, state = self._tracker, state_of(x)
         if not training:
-            return self._follow(func, args, kwargs)
+            return self.follow(func, args, kwargs)
         tracker.effects.add("overrides")
         if self._phase.in_micro_batch:
             raise IsotrainError(
@@ -237,13 +233,13 @@ class LocalRoutes(Routes):
                 return on_plain_tensors(normalize, x, mean, var, weight, bias)
             return func(*args, **kwargs)
 
-        return self._follow(func, (x,), {}, run, lambda _: batch_norm.signature(x))
+        return self.follow(func, (x,), {}, run, lambda _: batch_norm.signature(x))
 
     def _instance_norm(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
         running = kwargs.get("running_mean")
         if running is not None and kwargs.get("use_input_stats", True):
             self._rows.assign(running, Unknown(self._tracker.batch or BatchShard(1)))
-        return self._follow(func, args, kwargs)
+        return self.follow(func, args, kwargs)
 
     def _batch_counts(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
         tracker, counts = self._tracker, args[0]
@@ -290,7 +286,7 @@ class LocalRoutes(Routes):
         for x, result in zip(inputs, results, strict=True):
             state, is_weight = state_of(x), isinstance(x, nn.Parameter)
             if is_weight and self._tracker.over_ranks:
-                self._tracker.warn(message, message)
+                self._tracker.warn_of([Cause(message)])
             is_of_rows = isinstance(state, Shard | Unknown | None) and not is_weight
             own = () if is_sum and is_of_rows else (Cause(message),)
             if result is not None:

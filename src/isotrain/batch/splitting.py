@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from isotrain import pytree
-from isotrain.batch.states import Shard, Unknown, set_state, state_of
+from isotrain.batch.states import Replicated, Shard, Unknown, set_state, state_of
 from isotrain.errors import IsotrainError
 from isotrain.sharding.batch import BatchShard
 
@@ -58,7 +58,8 @@ def micro_batches(
         part = replace(part, packed=False, rows_first=True)
 
         def cut(x: Tensor, selection: slice = selection) -> Tensor:
-            return x[selection] if x.shape[:1] == (rows,) else x
+            has_rows = x.shape[:1] == (rows,) and not isinstance(state_of(x), Replicated)
+            return x[selection] if has_rows else x
 
         piece = pytree.map_tensors(cut, nest) if is_call else take_rows(nest, rows, selection)
         for whole, own in zip(pytree.tensors(nest), pytree.tensors(piece), strict=False):

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -42,21 +42,26 @@ from isotrain.torch_internals import own_buffers, version, without_modes
 
 # Keeps apart the row numbers of ranks whose batches did not come from a prepared loader.
 _RANK_STRIDE = 1 << 20
+View = Literal["local", "global"]
 
 
 class RowTracker:
     """Without `is_global`, each rank has a batch of its own, and their losses are averaged."""
 
-    def __init__(self, mesh: Mesh, warn: WarnOnce, is_global: bool, exact_random: bool) -> None:
-        self.mesh, self.warn, self.is_global = mesh, warn, is_global
+    def __init__(
+        self, mesh: Mesh, warn: WarnOnce, is_global: bool, exact_random: bool, view: View = "local"
+    ) -> None:
+        self.mesh, self.warn, self.is_global, self.view = mesh, warn, is_global, view
         layout = mesh.layout
         self.randomness = Randomness(mesh.device, exact_random)
         self.over_ranks = is_global and mesh.data.size > 1
         self.is_active = self.over_ranks or exact_random or layout.micro * layout.pp > 1
-        self.remedy = "Apply it to engine.gather(x)" + (
+        self.remedy = 'Use Engine(view="global") or apply it to engine.gather(x)' + (
             ", with micro=1." if layout.micro > 1 else "."
         )
-        writes = Writes(warn if self.over_ranks or layout.micro > 1 else None, self.remedy)
+        if view == "global":
+            self.remedy = "Do it in the loop, outside forward_backward, or leave out micro and pp."
+        writes = Writes(self.warn_of, self.remedy)
         self.propagator = Propagator(mesh.phase, writes, self.remedy)
         # What each open loader last gave out, the latest last.
         self.loaded: dict[object, BatchShard] = {}
@@ -106,17 +111,36 @@ class RowTracker:
     # Rows enter at a loader or at a model. Only there do sizes decide anything.
 
     def load(self, source: object, rows: Any, batch: BatchShard) -> None:
+        is_followed = self.is_active and self.view == "local"
+        tensors = pytree.tensors(rows) if is_followed else []
+        tokens = self._as_tokens(tensors, batch)
         self.loaded.pop(source, None)
-        self.loaded[source] = batch
+        self.loaded[source] = tokens or batch
         self.propagator.knows_sizes = False
         self.propagator.row_counts.clear()
-        for tensor in pytree.tensors(rows) if self.is_active else ():
-            self.propagator.assign(tensor, _as_loaded(tensor, batch))
+        for x in tensors:
+            is_tokens = tokens is not None and x.shape[:2] == (1, tokens.rows)
+            state = Shard(tokens, 1) if tokens and is_tokens else _as_loaded(x, batch)
+            self.propagator.assign(x, state)
+
+    def _as_tokens(self, tensors: list[Tensor], batch: BatchShard) -> BatchShard | None:
+        """In a padding-free batch, `exact_random` draws by each token's place."""
+        shape = tensors[0].shape if tensors and self.randomness.exact else ()
+        if len(shape) < 2 or shape[0] != 1 or (batch.rows == 1 and batch.rows_first):
+            return None
+        own = [0 if batch.dummy else shape[1]]
+        counts = [n for (n,) in self.mesh.rollcall.meet_data("the loader's next batch", own)]
+        offset = 0 if batch.dummy else sum(counts[: self.mesh.data.index])
+        return replace(batch, rows=shape[1], offset=offset, total=sum(counts), packed=True)
 
     def batch_in(self, arguments: Any) -> BatchShard:
         """The rows that some arguments hold. Tensors from no loader are this rank's own."""
-        if found := batch_of(pytree.tensors(arguments)) or self.batch:
+        if found := batch_of(pytree.tensors(arguments)):
             return found
+        if self.view == "global":
+            return self._working_on or BatchShard(1, 0, 1)
+        if self.batch is not None:
+            return self.batch
         rows = count_rows(arguments) or 1
         if not (self.randomness.exact and self.over_ranks):
             return BatchShard(rows, self.mesh.data.index * _RANK_STRIDE)
@@ -128,6 +152,8 @@ class RowTracker:
 
         Returns whether any row can then be followed through the model.
         """
+        if self.view == "global":
+            return True
         tensors = [
             x for x in pytree.tensors(arguments) if x.ndim and not isinstance(x, nn.Parameter)
         ]
@@ -175,7 +201,10 @@ class RowTracker:
     # Rows leave through a loss, a buffer or `gather`.
 
     def warn_of(self, causes: Iterable[Cause]) -> None:
+        """The global view promises more than a warning, and refuses."""
         for cause in causes if self.divides_batch else ():
+            if self.view == "global":
+                raise IsotrainError(cause.message)
             self.warn(cause.message, cause.message)
 
     def read_loss(self, loss: Tensor, weight: Tensor | float | None) -> Loss:
@@ -186,7 +215,7 @@ class RowTracker:
             raise InputError(f"The loss must be a tensor with one element, not {found}.")
         formula: Formula
         self.current_state(loss)
-        if weight is not None:
+        if weight is not None and self.view == "local":
             formula = weighted(loss, weight, self.batch)
         elif self.divides_batch:
             formula = as_formula(loss)
@@ -195,7 +224,7 @@ class RowTracker:
         read = Loss(formula, self.propagator.branches.take())
         self.warn_of(cause for term in read.terms.values() for cause in term.causes)
         if self.divides_batch:
-            self._warn_of_buffers()
+            self.warn_of(self._buffers_with_rows())
         return read
 
     def pool(self, totals: list[LocalTotals]) -> GlobalTotals:
@@ -209,28 +238,27 @@ class RowTracker:
         return state_of(tensor)
 
     def _buffer_versions(self) -> dict[str, int]:
-        tables = ((name, own_buffers(module)) for name, module in self._buffered)
         with without_modes():
-            return {
-                f"{n}.{key}": version(b)
-                for n, table in tables
-                for key, b in table.items()
-                if b is not None and not b.is_inference()
-            }
+            found = self.buffers()
+            return {f"{n}.{key}": version(b) for n, _, key, b in found if not b.is_inference()}
 
-    def _warn_of_buffers(self) -> None:
+    def buffers(self) -> Iterator[tuple[str, nn.Module, str, Tensor]]:
+        """Each buffer, with its module's name, that module and its own name."""
         for name, module in self._buffered:
-            for key, buffer in own_buffers(module).items():
-                state = None if buffer is None else state_of(buffer)
-                if isinstance(state, Shard | Unknown | Partial) and key in module.state_dict(
-                    keep_vars=True
-                ):
-                    self.warn(
-                        f"buffer {name}.{key}",
-                        f"The buffer {key!r} of {name or 'the model'!r} is updated from this "
-                        f"rank's rows ({_origin(state)}), so it differs between ranks and from one "
-                        "process. Update it from engine.gather(x).",
-                    )
+            tensors = own_buffers(module).items()
+            yield from (
+                (name, module, key, buffer) for key, buffer in tensors if buffer is not None
+            )
+
+    def _buffers_with_rows(self) -> Iterator[Cause]:
+        for name, module, key, buffer in self.buffers():
+            has_rows = isinstance(state := state_of(buffer), Shard | Unknown | Partial)
+            if has_rows and key in module.state_dict(keep_vars=True):
+                yield Cause(
+                    f"The buffer {key!r} of {name or 'the model'!r} is updated from this rank's "
+                    f"rows ({_origin(state)}), so it differs between ranks and from one process. "
+                    f"{self.remedy}"
+                )
 
     def gather(self, nest: Any) -> Any:
         tensors, in_micro_batch = pytree.tensors(nest), self.mesh.phase.in_micro_batch
@@ -278,11 +306,15 @@ class RowTracker:
                 self.warn_of([Cause(message)])
             return with_state_of(tensor, unwrapped(tensor))
         with torch.no_grad():
-            loss = Loss(formula)
-            self.warn_of(cause for term in loss.terms.values() for cause in term.causes)
-            value = self.pool([loss.totals(_FirstStage(self.mesh), self.mesh.device)]).value([loss])
+            value = self.pooled(loss := Loss(formula)).value([loss])
         set_state(value, REPLICATED)
         return value
+
+    @torch.no_grad()
+    def pooled(self, loss: Loss) -> GlobalTotals:
+        """The global totals of a formula that every rank has, outside a backward pass."""
+        self.warn_of(cause for term in loss.terms.values() for cause in term.causes)
+        return self.pool([loss.totals(_FirstStage(self.mesh), self.mesh.device)])
 
 
 def _may_be_rows(tensor: Tensor) -> bool:
@@ -300,7 +332,7 @@ def _as_loaded(tensor: Tensor, batch: BatchShard) -> Shard | None:
     return Shard(replace(batch, packed=True), dim)
 
 
-def _origin(state: Shard | Unknown | Partial) -> str:
+def _origin(state: RowState | None) -> str:
     if isinstance(state, Partial):
         return f"at {next(term.site for term in terms_of(state.formula) if term.batch)}"
     causes = state.causes if isinstance(state, Unknown) else ()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,6 @@ from torch import Tensor, nn
 
 from isotrain.batch.formula import Partial
 from isotrain.batch.states import Cause, RowState, Shard, Unknown, is_untraced, set_state, state_of
-from isotrain.errors import WarnOnce
 from isotrain.runtime.lines import user_site
 from isotrain.sharding.sharded import Sharded
 from isotrain.sharding.views import GatheredView
@@ -41,10 +41,8 @@ def _root(tensor: Tensor) -> Tensor | None:
 
 
 class Writes:
-    """`warn` is None where every rank has the whole batch."""
-
-    def __init__(self, warn: WarnOnce | None, remedy: str) -> None:
-        self._warn, self._remedy = warn, remedy
+    def __init__(self, warn_of: Callable[[list[Cause]], None], remedy: str) -> None:
+        self._warn_of, self._remedy = warn_of, remedy
         # By storage: what was written there, if it is in doubt.
         self.overwritten: weakref.WeakKeyDictionary[Any, Unknown] = weakref.WeakKeyDictionary()
 
@@ -89,12 +87,11 @@ class Writes:
             set_state(root, self._of_base(root, target, state))
 
     def warn_of_weight(self) -> None:
-        if self._warn is not None:
-            message = (
-                f"{user_site()} changes a weight or its gradient by this rank's rows, so it "
-                f"differs between ranks and from one process. {self._remedy}"
-            )
-            self._warn(message, message)
+        message = (
+            f"{user_site()} changes a weight or its gradient by this rank's rows, so it differs "
+            f"between ranks and from one process. {self._remedy}"
+        )
+        self._warn_of([Cause(message)])
 
     def _of_base(self, base: Tensor, view: Tensor, state: Shard | Unknown | Partial) -> RowState:
         if isinstance(state, Unknown):

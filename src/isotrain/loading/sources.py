@@ -61,7 +61,9 @@ class Indexed:
         self._original, self._batch = loader, batch
         mesh, exact = batch.mesh, batch.randomness.exact
         self._isolated = mesh.job.size > 1 or exact
-        self._compares = mesh.data.size > 1 and loader.collate_fn is not default_collate
+        is_by_row = mesh.data.size == 1 or loader.collate_fn is default_collate
+        self._loads_all = batch.view == "global" and not is_by_row
+        self._compares = not (is_by_row or self._loads_all)
         self._together: bool | None = True if exact else None
         self._rows_first = True
         self._fetcher = Fetcher(loader.dataset, loader.collate_fn, exact, self._compares)
@@ -143,7 +145,8 @@ class Indexed:
 
     def _ticket(self, indexes: list[Any], seed: int, order: int) -> Ticket:
         data = self._batch.mesh.data
-        rows, shard = BatchShard(len(indexes), 0, len(indexes)).split(data.index, data.size)
+        place = (0, 1) if self._loads_all else (data.index, data.size)
+        rows, shard = BatchShard(len(indexes), 0, len(indexes)).split(*place)
         own_seed = seed if self._isolated else None
         return Ticket(indexes[rows], shard, own_seed, order)
 
@@ -232,6 +235,9 @@ class Streamed:
     def _items(self, batches: Iterator[tuple[int, Any]]) -> Iterator[Item]:
         data = self._batch.mesh.data
         for count, whole in batches:
+            if self._batch.view == "global":
+                yield whole, BatchShard(count, 0, count), 0
+                continue
             selection, shard = BatchShard(count, 0, count).split(data.index, data.size)
             try:
                 yield (

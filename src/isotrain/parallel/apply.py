@@ -12,6 +12,7 @@ import torch
 from torch import nn, optim
 
 from isotrain.errors import InputError, IsotrainError
+from isotrain.nn import MoE
 from isotrain.nn.replacement import restore_forward
 from isotrain.observer import NOBODY
 from isotrain.parallel import materialize
@@ -26,7 +27,8 @@ from isotrain.parallel.data.slots import Slot
 from isotrain.parallel.data.store import from_first_rank
 from isotrain.parallel.expert import ExpertParallel
 from isotrain.parallel.fusion import fuse
-from isotrain.parallel.huggingface import drop_hub_kernels
+from isotrain.parallel.global_blocks import GlobalBare, in_local_view
+from isotrain.parallel.huggingface import drop_hub_kernels, without_cache
 from isotrain.parallel.intercept import Forward, intercept
 from isotrain.parallel.model import ParallelModel, ParameterSwap
 from isotrain.parallel.pipeline.block import StagedBlock
@@ -105,7 +107,13 @@ class Parallelism:
             outer = ParameterSwap(outside, self.store, show=self.pipeline is None)
             prepared.outer = outer if outer.is_needed else None
         changes_blocks = compiles or layout.recompute != "none"
-        if self.store or self.tracker.is_active or prepared.unset or changes_blocks:
+        if (
+            self.store
+            or self.step.view
+            or self.tracker.is_active
+            or prepared.unset
+            or changes_blocks
+        ):
             intercept(model, functools.partial(self.step.forward, prepared))
         if self.policy.is_mixed:
             intercept(model, self.policy.run_model)
@@ -121,6 +129,11 @@ class Parallelism:
             if isinstance(module, nn.SyncBatchNorm) and self.tracker.over_ranks:
                 # The global batch's statistics come through F.batch_norm.
                 self._set(module, "forward", types.MethodType(nn.BatchNorm1d.forward, module))
+            if isinstance(module, MoE) and self.step.view is not None and self.tracker.is_active:
+                # A rank's share of an expert's capacity is a number of its own.
+                intercept(module, functools.partial(in_local_view, self.step.view))
+            if self.pipeline is not None and hasattr(module, "generation_config"):
+                self._set(module, "generate", without_cache(module.generate))
             self._undo.callback(restore_forward, module)
 
     def _set(self, owner: object, name: str, value: Any) -> None:
@@ -229,7 +242,9 @@ class Parallelism:
 
     def _follow_rows(self, module: nn.Module, compiles: bool) -> None:
         compiled = compile_forward(module, self.mesh.layout) if compiles else None
-        if self.tracker.is_active:
+        if self.tracker.is_active and self.step.view is not None:
+            intercept(module, GlobalBare(module, self.step.view, compiled))
+        elif self.tracker.is_active:
             intercept(module, Bare(module, self.tracker, compiled))
         elif compiled is not None:
             intercept(module, lambda _, args, kwargs: compiled(*args, **kwargs))

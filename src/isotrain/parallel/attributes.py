@@ -12,6 +12,7 @@ from isotrain.batch.states import with_state_of
 from isotrain.torch_internals import own_buffers
 
 Table = dict[str, Any]
+Path = tuple[Any, ...]
 
 
 def attribute_tables(modules: Iterable[nn.Module]) -> list[Table]:
@@ -24,10 +25,20 @@ def is_cache(value: Any) -> bool:
     return hasattr(type(value), "get_seq_length")
 
 
-def cache_tensors(arguments: Any) -> list[Tensor]:
-    """The tensors in the key-value caches among some arguments."""
-    inside = [vars(leaf) for leaf in pytree.leaves(arguments) if is_cache(leaf)]
-    return [*pytree.tensors(inside), *cache_tensors(inside)] if inside else []
+def tensors_by_path(value: Any, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
+    """The tensors in lists, dicts and key-value caches, each with the keys that lead to it."""
+    if isinstance(value, Tensor):
+        yield path, value
+    elif isinstance(value, dict | list | tuple) or is_cache(value):
+        entries = vars(value) if is_cache(value) else value
+        for key, entry in entries.items() if isinstance(entries, dict) else enumerate(entries):
+            yield from tensors_by_path(entry, (*path, key))
+
+
+def at_path(value: Any, path: Path) -> Any:
+    for key in path:
+        value = (vars(value) if is_cache(value) else value)[key]
+    return value
 
 
 def copied(arguments: Any, clone: bool = False) -> Any:

@@ -19,10 +19,11 @@ from torch import Tensor, nn
 
 from isotrain import pytree
 from isotrain.batch.formula import Partial, attach, formula_of, replace_terms, terms_of
-from isotrain.batch.mode import without_row_tracking
+from isotrain.batch.mode import current_routes, without_row_tracking
+from isotrain.batch.routes import LocalRoutes
 from isotrain.batch.states import Cause, RowState, Shard, Unknown, merged, set_state, state_of
 from isotrain.batch.tracker import RowTracker
-from isotrain.parallel.attributes import cache_tensors, copied
+from isotrain.parallel.attributes import copied, tensors_by_path
 from isotrain.parallel.intercept import Forward, eagerly, is_compiled
 from isotrain.parallel.row_probe import Arguments, dry_run, keeps_rows_apart, presumed_state
 from isotrain.rng import generators
@@ -39,17 +40,29 @@ from isotrain.torch_internals import (
 _RECHECK_AFTER = 500
 _MOST_SIGNATURES = 64
 # From a call's tracked inputs, the state of one result.
-_Template = Callable[[Sequence[Any]], RowState | None]
+Template = Callable[[Sequence[Any]], RowState | None]
 
 
 @dataclass
-class _Verdict:
+class Verdict:
     # None if the block must be followed.
-    results: list[_Template] | None
+    results: list[Template] | None
     # Whether compiled code must leave some operations to the mode, such as BatchNorm.
     needs_mode: bool
     attributes: list[Any]
     calls_left: int = _RECHECK_AFTER
+
+
+@dataclass
+class Findings:
+    """What one followed call has shown."""
+
+    output: Any
+    results: list[Template] | None
+    keeps: bool
+    # It may take another way on other data.
+    branches: bool
+    effects: set[str]
 
 
 class Followed:
@@ -62,7 +75,10 @@ class Followed:
         self._probed: dict[Cause, bool] = {}
 
     def __call__(self, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return self._follow(eagerly(forward, blocks_too=False), (args, kwargs))
+        run = eagerly(forward, blocks_too=False)
+        if not isinstance(current_routes(), LocalRoutes):
+            return run(*args, **kwargs)
+        return self._follow(run, (args, kwargs))
 
     def _follow(self, run: Forward, arguments: Arguments) -> Any:
         # The block may add to a cache or a list that it is passed.
@@ -121,8 +137,8 @@ class Bare(Followed):
         # A hook inside the block may keep what it sees. The block's own run outside this.
         self._hooks = [table for each in modules[1:] for table in hook_tables(each)]
         self._hooks += global_hook_tables()
-        self._verdicts: dict[Hashable, _Verdict] = {}
-        self._latest: _Verdict | None = None
+        self._verdicts: dict[Hashable, Verdict] = {}
+        self._latest: Verdict | None = None
 
     def __call__(self, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         compiled = self._compiled or (forward if is_compiled(forward) else None)
@@ -132,28 +148,28 @@ class Bare(Followed):
             # Recomputation must repeat the first run.
             verdict = self._latest if in_backward() else self._verdict(key)
             if not (is_following and inputs):
-                verdict = _Verdict([], is_following, [])
+                verdict = Verdict([], is_following, [])
             elif phase.dry_run or any(self._hooks):
-                verdict = _Verdict(None, True, [])
+                verdict = Verdict(None, True, [])
             elif not (phase.in_forward or compiled or in_backward()):
                 # Called by itself, so no forward pass has forked the RNG for its rows.
-                verdict = self._latest = _Verdict(None, True, [])
+                verdict = self._latest = Verdict(None, True, [])
             if verdict and verdict.results is not None and not verdict.needs_mode:
                 output = (compiled or forward)(*args, **kwargs)
-                return _with_states(output, verdict.results, inputs)
+                return with_states(output, verdict.results, inputs)
         run = eagerly(forward)
         if verdict is None and not in_backward():
             if compiled is None:
-                return self._examine(run, (args, kwargs), key, False)
+                return self._decide(run, (args, kwargs), key, False)
             # On the side, so that the first step has the same bits as any other.
             with dry_run(self._module, self._tracker):
-                self._examine(run, copied((args, kwargs), clone=True), key, True)
+                self._decide(run, copied((args, kwargs), clone=True), key, True)
             return self(forward, args, kwargs)
         if verdict is None or verdict.results is None:
             return self._follow(run, (args, kwargs))
-        return _with_states((compiled or forward)(*args, **kwargs), verdict.results, inputs)
+        return with_states((compiled or forward)(*args, **kwargs), verdict.results, inputs)
 
-    def _verdict(self, key: Hashable) -> _Verdict | None:
+    def _verdict(self, key: Hashable) -> Verdict | None:
         self._latest = verdict = self._verdicts.get(key)
         if verdict is None:
             return None
@@ -162,16 +178,31 @@ class Bare(Followed):
         is_same = all(map(operator.is_, attributes, verdict.attributes))
         return verdict if is_same and verdict.calls_left > 0 else None
 
-    def _examine(self, run: Forward, arguments: Arguments, key: Hashable, compiles: bool) -> Any:
+    def _decide(self, run: Forward, arguments: Arguments, key: Hashable, compiles: bool) -> Any:
+        attributes = self._attribute_values()
+        found = self._examine(run, arguments, dry=compiles)
+        needs_mode = "overrides" in found.effects
+        is_followed = found.keeps or (not compiles and (found.branches or needs_mode))
+        self._remember(key, Verdict(None if is_followed else found.results, needs_mode, attributes))
+        return found.output
+
+    def _attribute_values(self) -> list[Any]:
+        return [*itertools.chain(*self._attributes)]
+
+    def _remember(self, key: Hashable, verdict: Verdict) -> None:
+        if len(self._verdicts) > _MOST_SIGNATURES:
+            self._verdicts.clear()
+        self._verdicts[key] = self._latest = verdict
+
+    def _examine(self, run: Forward, arguments: Arguments, dry: bool) -> Findings:
         tracker, propagator = self._tracker, self._tracker.propagator
         with without_modes():
             inputs, draws = signature_of_call(*arguments)[0], host_draws()
-        attributes = [*itertools.chain(*self._attributes)]
         outer, propagator.made, tracker.effects = (propagator.made, tracker.effects), [], set()
 
         def recorded(*args: Any, **kwargs: Any) -> Any:
             try:
-                with tracker.mesh.phase.during(dry_run=compiles):
+                with tracker.mesh.phase.during(dry_run=dry):
                     return run(*args, **kwargs)
             finally:
                 made[:] = {id(x): x for x in propagator.made or ()}.values()
@@ -184,20 +215,17 @@ class Bare(Followed):
             output = self._follow(recorded, arguments)
         with without_modes():
             results = pytree.tensors(output)
-            templates = [_template(state_of(x), inputs) for x in results]
-            expected = {*map(id, (*results, *pytree.tensors(arguments), *cache_tensors(arguments)))}
+            templates = [template_for(state_of(x), inputs) for x in results]
+            if any(isinstance(state_of(x), Partial) and x.is_floating_point() for x in made):
+                effects.add("reduces")
+            expected = {*map(id, (*results, *pytree.tensors(arguments)))}
+            expected |= {id(x) for _, x in tensors_by_path(arguments)}
             made[:] = [x for x in made if id(x) not in expected]
             # What the block keeps, say for an auxiliary loss, would have no state when run bare.
             keeps = bool(held_elsewhere(made))
             reads = "reads" in effects and not any(self._probed.values())
-            branches = reads or host_draws() != draws
-        needs_mode = "overrides" in effects
-        is_followed = keeps or None in templates or (not compiles and (branches or needs_mode))
-        if len(self._verdicts) > _MOST_SIGNATURES:
-            self._verdicts.clear()
-        found = None if is_followed else [each for each in templates if each]
-        self._verdicts[key] = self._latest = _Verdict(found, needs_mode, attributes)
-        return output
+        found = None if None in templates else [each for each in templates if each]
+        return Findings(output, found, keeps, reads or host_draws() != draws, effects)
 
 
 def signature_of_call(
@@ -221,7 +249,7 @@ def signature_of_call(
     return inputs, tuple(key)
 
 
-def _template(state: RowState | None, inputs: Sequence[RowState]) -> _Template | None:
+def template_for(state: RowState | None, inputs: Sequence[RowState]) -> Template | None:
     if any(isinstance(each, Partial) for each in (state, *inputs)):
         return None
     if isinstance(state, Unknown):
@@ -241,7 +269,7 @@ def _template(state: RowState | None, inputs: Sequence[RowState]) -> _Template |
     return None
 
 
-def _with_states(output: Any, templates: list[_Template], inputs: list[RowState]) -> Any:
+def with_states(output: Any, templates: list[Template], inputs: list[RowState]) -> Any:
     results = [output] if type(output) is Tensor else pytree.tensors(output)
     for result, template in zip(results, templates, strict=False):
         if not isinstance(result, nn.Parameter):

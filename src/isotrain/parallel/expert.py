@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from isotrain.batch.mode import current_routes
 from isotrain.batch.rules.signature import leading
 from isotrain.batch.tracker import RowTracker
 from isotrain.errors import InputError, IsotrainError
@@ -128,8 +129,10 @@ class ExpertParallel:
             ):
                 return route(module, forward, experts, *plain)
 
+        routes = current_routes()
+        follow = self._batch.propagator.follow if routes is None else routes.follow
         with without_modes():
-            return self._batch.propagator.follow(run, given, {}, rule=leading(operands=3))  # type: ignore[no-any-return]
+            return follow(run, given, {}, rule=leading(operands=3))  # type: ignore[no-any-return]
 
     def _dispatch(
         self, tokens: Tensor, counts: Sequence[int], compute: Callable[[Tensor, list[int]], Tensor]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -37,3 +38,8 @@ def assuming_unpacked_rows() -> Iterator[None]:
         yield
     finally:
         masking.find_packed_sequence_indices = search
+
+
+def without_cache(generate: Any) -> Any:
+    """A key-value cache cannot span pipeline stages, so each token runs the whole sequence."""
+    return functools.wraps(generate)(functools.partial(generate, use_cache=False))

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from isotrain.batch import splitting
 from isotrain.batch.formula import is_scaled_term
+from isotrain.batch.global_view.view import GlobalView
 from isotrain.batch.loss import GlobalTotals, LocalTotals, Loss, LossOwner, Roots
 from isotrain.batch.tracker import RowTracker
 from isotrain.errors import InputError, IsotrainError
@@ -18,6 +19,7 @@ from isotrain.parallel.data.reducer import Reducer
 from isotrain.parallel.pipeline.deferred import DeferredWeightGradients
 from isotrain.parallel.pipeline.pipeline import Pipeline
 from isotrain.parallel.pipeline.schedules import Action, programs_for
+from isotrain.sharding.batch import BatchShard
 from isotrain.torch_internals import without_modes
 
 LossFunction = Callable[[Any], Tensor | tuple[Tensor, Tensor | float]]
@@ -40,27 +42,30 @@ class MicroBatches:
         tracker: RowTracker,
         reducer: Reducer,
         pipeline: Pipeline | None,
+        view: GlobalView | None,
         loss_fn: LossFunction,
         rows: Any,
     ) -> None:
         self._tracker, self._reducer, self._pipeline = tracker, reducer, pipeline
         self._mesh, self._loss_fn, self._owner = tracker.mesh, loss_fn, pipeline or LossOwner()
-        batch, count = tracker.batch_in(rows), splitting.count_rows(rows)
+        self._view = view
+        self._parts = self._local_parts(rows) if view is None else view.micro_batches(rows)
+        self._randomness = tracker.randomness.snapshot(everything=True)
+        # What a mean is divided by until its count is known.
+        self._provisional: Tensor | None = None
+
+    def _local_parts(self, rows: Any) -> list[tuple[Any, BatchShard]]:
+        batch, count = self._tracker.batch_in(rows), splitting.count_rows(rows)
         if count is None:
             raise InputError("forward_backward found no tensor or list in the batch to divide.")
         most = max(own for (own,) in self._mesh.rollcall.meet("forward_backward", [count]))
         try:
-            self._parts = splitting.micro_batches(
-                rows, batch, count, min(self._mesh.layout.micro, most)
-            )
+            return splitting.micro_batches(rows, batch, count, min(self._mesh.layout.micro, most))
         except splitting.NotRowsError as error:
             raise InputError(
                 f"Cannot divide the batch into micro-batches: it holds {error}. Give every "
                 "array and list one entry for each row, and let loss_fn close over the rest."
             ) from None
-        self._randomness = tracker.randomness.snapshot(everything=True)
-        # What a mean is divided by until its count is known.
-        self._provisional: Tensor | None = None
 
     def run(self) -> Tensor:
         """Returns the global loss."""
@@ -97,7 +102,8 @@ class MicroBatches:
                                 roots = reducer.scaled(
                                     self._provisional_roots(loss := losses.pop(key), keys)
                                 )
-                        reducer.run(roots, last=action is last)
+                        with self._view.recomputing() if self._view else nullcontext():
+                            reducer.run(roots, last=action is last)
                     if deferred is not None and action.kind == "backward":
                         weight_work[key] = deferred.take()
                 with without_modes():

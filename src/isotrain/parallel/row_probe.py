@@ -15,16 +15,16 @@ import torch
 from torch import Tensor, nn
 
 from isotrain import pytree
-from isotrain.batch.states import Cause, Shard, Unknown, set_state, state_of
+from isotrain.batch.states import Cause, Shard, Unknown, set_state, state_of, with_state_of
 from isotrain.batch.tracker import RowTracker
 from isotrain.parallel.attributes import attribute_tables, copied, rewound
 from isotrain.parallel.intercept import Forward, eagerly, swapped
 from isotrain.rng import generators
-from isotrain.sharding.wrapper import unwrapped
+from isotrain.sharding.wrapper import Wrapper, unwrapped
 from isotrain.torch_internals import (
     global_hook_tables,
     hook_tables,
-    own_buffers,
+    own_parameters,
     without_dispatch_modes,
     without_modes,
 )
@@ -51,23 +51,28 @@ def dry_run(module: nn.Module, tracker: RowTracker) -> Iterator[None]:
     """Inside, the module calls no hook and no peer, and changes neither itself nor the RNG."""
     modules = list(module.modules())
     hooks = [table for each in modules for table in hook_tables(each)] + global_hook_tables()
-    buffers = [
-        (t, name) for t in map(own_buffers, modules) for name, x in t.items() if x is not None
-    ]
+    tables = [*attribute_tables(modules), *map(own_parameters, modules)]
+    places = [(t, name) for t in tables for name, x in t.items() if _can_be_copied(x)]
     with without_dispatch_modes():
-        with without_modes():
-            copies = [table[name].clone() for table, name in buffers]
+        with without_modes(), torch.no_grad():
+            copies = [with_state_of(table[name], table[name].clone()) for table, name in places]
         with (
             torch.no_grad(),
             tracker.mesh.phase.during(dry_run=True),
             generators.forked(generators.all_generators(tracker.mesh.device)),
             rewound(attribute_tables(modules)),
             rewound(hooks, [{} for _ in hooks]),
-            swapped(buffers, copies),
+            swapped(places, copies),
         ):
             yield
     # Autocast would go on using the weights that it cast here without a gradient.
     torch.clear_autocast_cache()
+
+
+def _can_be_copied(value: Any) -> bool:
+    """Not a quantized weight, nor one that would have to be gathered."""
+    is_shard = isinstance(value, Wrapper) and not isinstance(value, nn.Parameter)
+    return type(value) in (Tensor, nn.Parameter) or is_shard
 
 
 def keeps_rows_apart(
@@ -109,13 +114,13 @@ class _Probe:
         for changed, kept in ((slice(half), slice(half, None)), (slice(half, None), slice(half))):
             after = self._run(lambda x, changed=changed: self._disturbed(x, changed))  # type: ignore[misc]
             pairs = list(zip(before, after, strict=True))
-            if not all(_agree(a[:, kept], b[:, kept]) for a, b in pairs):
+            if not all(agree(a[:, kept], b[:, kept]) for a, b in pairs):
                 return False
-            if all(_agree(a[:, changed], b[:, changed]) for a, b in pairs):
+            if all(agree(a[:, changed], b[:, changed]) for a, b in pairs):
                 return False
         # Nor may a row's result depend on its position. Noise does, and may.
         rolled = [] if self._has_drawn else self._run(lambda x: x.roll(1, 1))
-        return all(_agree(a.roll(1, 1), b) for a, b in zip(before, rolled, strict=False))
+        return all(agree(a.roll(1, 1), b) for a, b in zip(before, rolled, strict=False))
 
     def _disturbed(self, x: Tensor, rows: slice) -> Tensor:
         # Other rows' values are valid, whatever they mean.
@@ -166,7 +171,7 @@ class _Probe:
                 return found
 
 
-def _agree(first: Tensor, second: Tensor) -> bool:
+def agree(first: Tensor, second: Tensor) -> bool:
     """Within rounding, since a product over other numbers of tokens may add in another order."""
     if first.shape != second.shape or not first.is_floating_point():
         return torch.equal(first, second)

@@ -13,13 +13,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from isotrain import pytree
+from isotrain.batch.global_view.view import GlobalView
 from isotrain.batch.loss import LossOwner
 from isotrain.batch.mode import remove_row_modes
 from isotrain.batch.routes import LocalRoutes
@@ -51,13 +52,18 @@ class Step:
         self.tracker, self.policy, self.observer = tracker, policy, observer
         self.mesh, self.phase, layout = tracker.mesh, tracker.mesh.phase, tracker.mesh.layout
         self.store = Store(self.mesh) if policy.needs_store or not is_plain(layout) else None
-        self.reducer = Reducer(self.store, tracker.warn, policy) if self.store else None
+        local = LocalRoutes(tracker, self.differentiate)
+        self.view = None
+        if tracker.view == "global":
+            self.view = GlobalView(tracker, local, self)
+        self._routes = self.view.routes if self.view else local if tracker.is_active else None
+        on_leaf = self.view.routes.gradients.set_aside if self.view and tracker.is_active else None
+        self.reducer = Reducer(self.store, tracker.warn, policy, on_leaf) if self.store else None
         self.pipeline = Pipeline(tracker, self.store) if self.store and layout.pp > 1 else None
         self.models: list[ParallelModel] = []
         self.optimizers: list[ParallelOptimizer] = []
         self._checkpointer = checkpointer
         self._owner = self.pipeline or LossOwner()
-        self._routes = LocalRoutes(tracker, self._differentiate) if tracker.is_active else None
         self._host_model = self.mesh.along("control", *self.mesh.model_axes, host=True)
         self._closure_losses: list[Tensor] | None = None
 
@@ -71,6 +77,8 @@ class Step:
     def close(self) -> None:
         if self._routes is not None:
             self._routes.mode.remove()
+        if self.view is not None:
+            self.view.close()
         self.models.clear()
         self.optimizers.clear()
 
@@ -84,8 +92,10 @@ class Step:
 
     def next_batch(self, source: object, rows: Any, batch: BatchShard) -> Any:
         """This rank's shard of a loader's batch, on the device, with its row states."""
-        rows = pytree.to_device(rows, self.mesh.device)
         self.observer.on_batch(rows, batch)
+        if self.view is not None:
+            rows, batch = self.view.loaded(rows, batch)
+        rows = pytree.to_device(rows, self.mesh.device)
         self.tracker.load(source, rows, batch)
         return rows
 
@@ -96,11 +106,17 @@ class Step:
     # 2. The forward pass. `apply.py` lists what runs around each block.
 
     def forward(self, model: ParallelModel, forward: Forward, args: Any, kwargs: Any) -> Any:
-        tracker, phase = self.tracker, self.phase
-        is_outermost = self.store is not None and not phase.in_forward
-        if not (in_backward() or phase.in_forward):
+        if not (in_backward() or self.phase.in_forward):
             # This may be another thread, or another Engine may have been made since.
             self.follow_rows()
+        run = functools.partial(self._forward, model, forward)
+        if self.view is None:
+            return run(*args, **kwargs)
+        return self.view.run_model(model.module, run, args, kwargs)
+
+    def _forward(self, model: ParallelModel, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        tracker, phase = self.tracker, self.phase
+        is_outermost = self.store is not None and not phase.in_forward
         with without_modes():
             kwargs = model.checked(kwargs)
             in_lockstep = is_outermost and self._enter_forward()
@@ -139,6 +155,10 @@ class Step:
         with self.tracker.forked_randomness(model.module.training):
             return model.with_weights(forward, args, kwargs)
 
+    def keep_edit(self, changed: Tensor) -> None:
+        if self.store is not None:
+            self.store.keep_edit(changed)
+
     @contextmanager
     def _lockstep(self, **fields: bool) -> Iterator[None]:
         try:
@@ -152,24 +172,37 @@ class Step:
 
     def backward(self, loss: Tensor, weight: Tensor | float | None, **options: Any) -> Tensor:
         """Add the gradient of the global batch's loss to the weights', and return that loss."""
+        layout = self.mesh.layout
+        if (layout.micro > 1 and layout.pp == 1) or layout.schedule not in (None, "gpipe"):
+            key = f"schedule={layout.schedule}" if layout.pp > 1 else f"micro={layout.micro}"
+            self.tracker.warn(
+                "plain loop",
+                f"{key} has no effect on engine.backward at {user_site()}, which gets a loss that "
+                "is already computed. Use engine.forward_backward(loss_fn, batch).",
+            )
+        return self._backward(loss, weight, **options)
+
+    def _backward(self, loss: Tensor, weight: Tensor | float | None, **options: Any) -> Tensor:
         if self.reducer is None:
             self._begin_without_loader()
-            with self.policy.backward():
+            with self.policy.backward(), self.phase.during(in_backward_call=True):
                 loss.backward(**options)
             return self._after_backward(loss.detach())
         loss, inputs, retain_graph = _backward_arguments(loss, **options)
         reducer = self.reducer
         syncs = self.phase.syncs_gradients or not reducer.can_hold_back
-        with self._lockstep():
+        with self._lockstep(), self._in_backward():
             with without_modes():
                 self.adopt_loose_parameters()
+                loss = loss if self.view is None else self.view.whole(loss)
                 # One small all-reduce gives each term's global total, and so its part in the loss.
                 read = self.tracker.read_loss(loss, weight)
                 totals = self.tracker.pool([read.totals(self._owner, self.mesh.device)])
                 totals.require_gradient()
                 roots, value = reducer.scaled(totals.roots(read, self._owner)), totals.value([read])
             with reducer.accumulating():
-                reducer.run(roots, syncs, retain_graph, inputs)
+                with self.view.recomputing() if self.view else nullcontext():
+                    reducer.run(roots, syncs, retain_graph, inputs)
                 reducer.publish() if syncs else reducer.hold_back()
             if self.pipeline is not None:
                 self.pipeline.finish_step()
@@ -179,18 +212,26 @@ class Step:
     def forward_backward(self, loss_fn: LossFunction, rows: Any) -> Tensor:
         """Both passes for each micro-batch, in the order of the pipeline's schedule."""
         if self.mesh.layout.micro == 1 or self.reducer is None:
-            return self.backward(*loss_and_weight(loss_fn(rows)))
-        with self._lockstep(), self.tracker.in_micro_batches():
+            return self._backward(*loss_and_weight(loss_fn(rows)))
+        with self._lockstep(), self._in_backward(), self.tracker.in_micro_batches():
             with without_modes():
                 self._begin_without_loader()
                 self.adopt_loose_parameters()
                 self.tracker.randomness.align(self._host_model)
-                passes = MicroBatches(self.tracker, self.reducer, self.pipeline, loss_fn, rows)
+                passes = MicroBatches(
+                    self.tracker, self.reducer, self.pipeline, self.view, loss_fn, rows
+                )
             value = passes.run()
             if self.pipeline is not None:
                 self.pipeline.finish_step()
         with without_modes():
             return self._after_backward(value)
+
+    def _in_backward(self) -> AbstractContextManager[None]:
+        if self.view is None:
+            return nullcontext()
+        self.view.gather_buffers()
+        return self.view.routes.gradients.collecting_leaves(self.policy.loss_scale)
 
     def _after_backward(self, loss: Tensor) -> Tensor:
         self.phase.latest = "backward"
@@ -200,7 +241,7 @@ class Step:
         self.observer.on_loss(loss)
         return loss
 
-    def _differentiate(self, grad: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def differentiate(self, grad: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """`torch.autograd.grad`, which may visit the blocks in any order."""
         if self.pipeline is not None:
             raise IsotrainError(

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from isotrain.kernels import scaled_softmax
+from isotrain.pytree import tensors_in
 from isotrain.rng.shared import Randomness
 from isotrain.sharding.batch import BatchShard
 from isotrain.sharding.wrapper import Function, Wrapper, operation_name
@@ -40,6 +41,16 @@ def is_idle(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bo
     return kwargs.get("training") is False
 
 
+def has_dropout_inside(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether this call of attention or of a recurrent layer draws masks."""
+    if (name := operation_name(func)) == "scaled_dot_product_attention":
+        return bool(args[4] if len(args) > 4 else kwargs.get("dropout_p"))
+    if name == "multi_head_attention_forward":
+        return bool(args[10] and kwargs.get("training", True))
+    place = next((place for place, arg in enumerate(args) if isinstance(arg, float)), None)
+    return place is not None and bool(args[place] and args[place + 1])
+
+
 class RandomOperation:
     """One call of a random operation."""
 
@@ -55,6 +66,24 @@ class RandomOperation:
         self.chooses = bool(replaces) and len(self.shape) == 1 and not has_rows
         if self.chooses:
             self.shape = (args[1] if len(args) > 1 else kwargs["num_samples"],)
+
+    @property
+    def ignores_values(self) -> bool:
+        """Whether it draws the same numbers for any tensor of its source's shape."""
+        is_alone = len(tensors_in((*self.args, *self.kwargs.values()))) == 1
+        return is_alone and self.name in _LIKE | MASKS | _IN_PLACE
+
+    @property
+    def has_fixed_cost(self) -> bool:
+        return self.name in _FIXED_COST
+
+    def applied(self, noise: Tensor) -> Tensor:
+        """The call's result, from what `resized` has drawn for it."""
+        if (source := self.source) is None or self.name in _LIKE or self.chooses:
+            return noise
+        if self.name in _IN_PLACE:
+            return source.copy_(noise)
+        return source.mul_(noise) if self.kwargs.get("inplace") else source * noise
 
     def whole(self) -> Any:
         return self.func(*self.args, **self.kwargs)
@@ -84,7 +113,7 @@ class RandomOperation:
         if dim is None or batch is None:
             return randomness.draw_once(self.whole) if in_pass else self.whole()
         fits = not in_pass and (dim, self.shape[0], segments) == (0, batch.rows, 1)
-        if fits and (drawn := self._as_reference(batch)) is not None:
+        if fits and (drawn := self.as_reference(batch)) is not None:
             return drawn
         if self.kwargs.get("generator") is not None:
             return self.whole()
@@ -93,14 +122,14 @@ class RandomOperation:
                 return self.whole()
             return self._by_row(randomness, dim, batch.rows, segments)
 
-    def _as_reference(self, batch: BatchShard) -> Tensor | None:
+    def as_reference(self, batch: BatchShard) -> Tensor | None:
         """This rank's rows of the reference's own draw for the whole batch, if that can be made."""
         total, source = batch.total, self.source
         if not total or isinstance(source, Wrapper) or "out" in self.kwargs:
             return None
         own = slice(batch.offset, batch.offset + batch.rows)
         if source is None or self.name in _LIKE or self.chooses:
-            return self._resized(0, total)[own]
+            return self.resized(0, total)[own]
         among_rows = self.name == "multinomial" and source.ndim == 1
         if among_rows or self.name not in _FIXED_COST | _IN_PLACE:
             return None
@@ -119,14 +148,9 @@ class RandomOperation:
         length, source = self.shape[dim] // rows, self.source
         is_blank = source is None or self.name in _LIKE or self.chooses
         if is_blank or self.name in MASKS or self.name in _IN_PLACE:
-            parts = randomness.draw_by_row(lambda _: self._resized(dim, length), rows)
+            parts = randomness.draw_by_row(lambda _: self.resized(dim, length), rows)
             pieces = zip(*(part.tensor_split(segments, dim) for part in parts), strict=True)
-            noise = torch.cat([piece for segment in pieces for piece in segment], dim)
-            if source is None or is_blank:
-                return noise
-            if self.name in _IN_PLACE:
-                return source.copy_(noise)
-            return source.mul_(noise) if self.kwargs.get("inplace") else source * noise
+            return self.applied(torch.cat([piece for some in pieces for piece in some], dim))
 
         def on_row(row: int) -> Tensor:
             def cut(tensor: Tensor) -> Tensor:
@@ -149,7 +173,7 @@ class RandomOperation:
             self.kwargs.get("size", self.args if position is None else self.args[position])
         )
 
-    def _resized(self, dim: int, length: int) -> Tensor:
+    def resized(self, dim: int, length: int) -> Tensor:
         """The same draw at another size; for dropout, its mask."""
         shape = (*self.shape[:dim], length, *self.shape[dim + 1 :])
         args, kwargs, source = list(self.args), dict(self.kwargs), self.source
@@ -158,7 +182,10 @@ class RandomOperation:
         elif self.chooses:
             kwargs["num_samples"] = length
         elif source is not None:
-            ones = torch.ones(shape, dtype=source.dtype, device=source.device)
+            # The numbers fill memory in order, so channels-last images get them elsewhere.
+            order = range(len(shape)) if source.is_contiguous() else source.dim_order()
+            ones = torch.empty_permuted(shape, [*order], dtype=source.dtype, device=source.device)
+            ones.fill_(1)
             args, kwargs = tree_map_only(
                 Tensor, lambda t: ones if t is source else t, (args, kwargs)
             )

@@ -132,6 +132,16 @@ class Randomness:
         finally:
             self._seed(generators.mix(common, "next"), offset)
 
+    @contextmanager
+    def from_first_row(self) -> Iterator[None]:
+        """Inside a pass, around a draw for all rows of the global batch."""
+        common, offset = self._position()
+        self._seed(common, 0)
+        try:
+            yield
+        finally:
+            self._seed(self._position()[0], offset)
+
     def draw_by_row(self, draw: Callable[[int], Tensor], rows: int) -> list[Tensor]:
         """Inside a pass, numbers for each row that depend only on its place in the batch."""
         common, offset = self._position()

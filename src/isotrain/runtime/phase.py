@@ -18,6 +18,8 @@ class Phase:
     syncs_gradients: bool = True
     # A prepared model's forward pass is running.
     in_forward: bool = False
+    # The Engine itself is calling `loss.backward()`.
+    in_backward_call: bool = False
     # The ranks of one model replica run the same code, so need not check before a collective.
     in_lockstep: bool = False
     in_micro_batch: bool = False

@@ -65,6 +65,9 @@ def is_pointwise(name: str) -> bool:
     return any(torch.Tag.pointwise in getattr(packet, overload).tags for overload in overloads)
 
 
+_SHAPE = Tensor.shape.__get__  # type: ignore[attr-defined]
+
+
 def _read_directly(name: str) -> Any:
     """An attribute in `OWN`, spared the way through `__torch_function__`: most of its cost."""
     attribute = getattr(Tensor, name)
@@ -80,8 +83,14 @@ def _read_directly(name: str) -> Any:
 class Wrapper(Tensor):
     """A tensor with the whole shape and no data of its own. Subclasses give `handle`."""
 
-    shape, ndim, dtype, device = map(_read_directly, ("shape", "ndim", "dtype", "device"))
+    ndim, dtype, device = map(_read_directly, ("ndim", "dtype", "device"))
     requires_grad, grad_fn, grad = map(_read_directly, ("requires_grad", "grad_fn", "grad"))
+
+    @property
+    def shape(self) -> torch.Size:  # type: ignore[override]
+        """A function mode is asked, since it may show the global batch's."""
+        with without_subclasses():
+            return _SHAPE(self)  # type: ignore[no-any-return]
 
     def whole(self) -> Tensor:
         """The plain tensor that this stands for. The ranks that share it all call this."""

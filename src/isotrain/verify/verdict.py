@@ -18,7 +18,7 @@ _ROUNDING = {"float64": 1e-5, "fp32": 1e-3, "fp16": 2e-2, "bf16": 1e-1, "fp8": 3
 _FORMATS = {"float32": "fp32", "complex64": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 # A loss is a mean, in which rounding mostly cancels. Near zero it has no scale of its own.
 _LOSS_SHARE, _SMALL_LOSS = 0.1, 0.01
-_COMPARED = ("start", "batch", "loss", "norm", "gradient", "weight")
+_COMPARED = ("start", "batch", "loss", "norm", "gradient", "weight", "log")
 _ABSENT = ("only one process gets there", "only the layout gets there")
 _NOUNS = {
     "start": "starting value",
@@ -27,6 +27,7 @@ _NOUNS = {
     "norm": "gradient norm",
     "gradient": "gradient",
     "weight": "updated value",
+    "log": "logged value",
 }
 
 
@@ -113,11 +114,18 @@ def _differences(
     key: Key, expected: Entry | None, found: list[Entry | None], tolerance: float
 ) -> Iterator[Difference]:
     step, kind, _ = key
+    found = found[:1] if kind == "log" else found
     present = [entry for entry in found if entry is not None]
     if expected is None or len(present) < len(found):
         yield Difference(step, kind, None, math.inf, True, _ABSENT[expected is None])
     elif kind == "batch":
         yield from _of_batch(step, expected, present)
+    elif kind == "log":
+        for name, theirs in expected["values"].items():
+            ours = present[0]["values"].get(name, theirs)
+            detail = f"{theirs:.8g} in one process, {ours:.8g} in the layout"
+            error = _apart(ours, theirs, _SMALL_LOSS)
+            yield Difference(step, kind, name, error, error > tolerance, detail)
     elif kind in ("loss", "norm"):
         floor, limit = (_SMALL_LOSS, _LOSS_SHARE * tolerance) if kind == "loss" else (0, tolerance)
         theirs = expected["value"]
@@ -244,6 +252,8 @@ _GUESSES = {
     "gradient": "The loss agrees, so the backward pass differs. Look at or after this parameter's "
     "module for a hook or a custom autograd function that mixes rows, and for code that edits "
     "gradients from this rank's values.",
+    "log": "The training agrees so far, but this value covers one rank's rows, or depends on the "
+    'number of processes. Use Engine(view="global"), or log engine.gather(x).',
     "norm": "The gradients agree, so clipping sees others. Look for a parameter that is in no "
     "prepared model or optimizer.",
     "weight": "The gradients agree, so the update differs. Look for a learning rate or another "

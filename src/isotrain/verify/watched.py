@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,13 @@ from isotrain.observer import Observer, Pause
 from isotrain.sharding.batch import BatchShard
 from isotrain.verify import journal
 from isotrain.verify.record import Record, row_digests
+
+# Logged values with such names measure the machine, and are not compared.
+_OF_THE_MACHINE = re.compile(
+    r"time|elapsed|duration|latency|speed|throughput|memory|flop"
+    r"|(?<![a-z])(s|ms|secs?|seconds?|eta|mfu|mem|[gm]i?b|rss|ranks?|processes|world)(?![a-z])",
+    re.IGNORECASE,
+)
 
 
 class Witness(Observer):
@@ -74,6 +83,17 @@ class Witness(Observer):
         self._stepped.add(optimizer)
         if len(self._stepped) == len(self._engine.checkpointer.optimizers):
             self._end_step()
+
+    def on_log(self, values: Mapping[str, Any]) -> None:
+        """Only the main process's values reach the trackers."""
+        if self._engine.is_main_process:
+            numbers = {
+                str(name): float(value.detach() if isinstance(value, Tensor) else value)
+                for name, value in values.items()
+                if isinstance(value, Real) or (isinstance(value, Tensor) and value.numel() == 1)
+                if not _OF_THE_MACHINE.search(str(name))
+            }
+            self.note("log", values=numbers)
 
     def on_warning(self, message: str) -> None:
         if message not in self._heard:

@@ -34,6 +34,8 @@ class _Index:
     # What the sharded dimension becomes, if that is not itself.
     regroup: Any = None
     is_local: bool = False
+    # A slice of whole segments, with its start and its stop.
+    segments: tuple[slice, int, int] | None = None
 
     def read(self, index: Any) -> _Index:
         given = index if isinstance(index, tuple) else (index,)
@@ -86,7 +88,7 @@ class _Index:
                 and (entry.stop or 0) <= length
                 and (some := some_segments(state, length, start, stop))
             ):
-                kept, self.is_local = True, True
+                kept, self.segments = True, (entry, start, stop)
                 self.regroup = lambda shard, _: replace(some, dim=shard.dim)
         self.source.append(dim if kept else None)
         self.result.append(dim if kept else None)
@@ -141,13 +143,21 @@ class _Index:
 
 
 def getitem(call: Call) -> Signature:
-    index = _Index(call, call.x).read(call.args[1])
+    index, given = _Index(call, call.x).read(call.args[1]), call.args[1]
+
+    def rescaled(scale: Any) -> Any:
+        assert index.segments is not None
+        entry, start, stop = index.segments
+        entries = given if isinstance(given, tuple) else (given,)
+        return call.x[tuple(slice(scale(start), scale(stop)) if e is entry else e for e in entries)]
+
     return Signature(
         [(call.x, index.source), *index.operands],
         tuple(index.result),
         regroup=index.regroup,
         rearranges=not index.operands,
         row_numbers=index.row_numbers,
+        rescaled=rescaled if index.segments else None,
         is_local=index.is_local,
     )
 
@@ -157,7 +167,7 @@ def setitem(call: Call) -> Signature:
     # Leading dimensions of length 1 are dropped from a value that has too many.
     labels = [*[None] * getattr(value, "ndim", 0), *index.result]
     values = broadcast([value], labels) if isinstance(value, Tensor) else []
-    own = state_of(call.x)
+    own, has_rows = state_of(call.x), getattr(value, "ndim", 0)
 
     def as_before(shard: Shard, _: int) -> Shard:
         return own if isinstance(own, Shard) else shard
@@ -167,7 +177,7 @@ def setitem(call: Call) -> Signature:
         tuple(index.source),
         regroup=index.regroup and as_before,
         row_numbers=index.row_numbers,
-        is_local=index.is_local or bool(index.regroup and getattr(value, "ndim", 0)),
+        is_local=index.is_local or bool(index.segments or (index.regroup and has_rows)),
     )
 
 
@@ -188,7 +198,14 @@ def gather(call: Call) -> Signature:
     along_dim = call.name == "take_along_dim"
     index = call.get(1 if along_dim else 2, "index", "indices")
     dim, ndim = call.get(2 if along_dim else 1, "dim"), call.x.ndim
-    return Signature([(call.x, all_but([dim % ndim], ndim)), (index, range(ndim))], range(ndim))
+    across = [dim % ndim, *(() if along_dim else _shorter(call, index))]
+    return Signature([(call.x, all_but(across, ndim)), (index, range(ndim))], range(ndim))
+
+
+def _shorter(call: Call, index: Tensor) -> list[int]:
+    """Where an index stops short of the tensor, it does not broadcast, but takes the first part."""
+    sizes = enumerate(zip(call.shape(call.x), call.shape(index), strict=True))
+    return [dim for dim, (size, own) in sizes if size != own]
 
 
 def scatter(call: Call) -> Signature:
@@ -197,7 +214,7 @@ def scatter(call: Call) -> Signature:
     # Counts by class, as balance losses make them. A short index numbers this rank's own rows.
     if adds and is_untraced(x) and call.shape(index)[0] > len(x):
         return Signature([(index, (0,)), (source, (0,))], (None,), summed=(0,))
-    labels = all_but([call.get(1, "dim") % x.ndim], x.ndim)
+    labels = all_but([call.get(1, "dim") % x.ndim, *_shorter(call, index)], x.ndim)
     return Signature([(t, labels) for t in (x, index, source) if isinstance(t, Tensor)], labels)
 
 
@@ -208,7 +225,9 @@ def histogram(call: Call) -> Signature | None:
     else:
         fixed = call.get(2, "min", default=0) != call.get(3, "max", default=0)
     labels = range(call.x.ndim)
-    return Signature(broadcast(call.tensors(), labels), (None,), summed=labels) if fixed else None
+    # `bincount` adds bins for larger values, and so may give each rank another length.
+    operands, may_grow = broadcast(call.tensors(), labels), call.name == "bincount"
+    return Signature(operands, (None,), summed=labels, is_local=may_grow) if fixed else None
 
 
 def lookup(call: Call) -> Signature | None:

@@ -137,8 +137,9 @@ def multi_head_attention(call: Call) -> Signature | None:
 
 def routed_tokens(call: Call) -> Signature:
     """`isotrain.nn`'s experts, which keep tokens apart however they sort them on the way."""
-    _, tokens, *by_choice, _ = call.args
-    return Signature([(tokens, (0,)), *((x, (None, 0)) for x in by_choice)], (0,))
+    _, tokens, *by_choice, room = call.args
+    operands = [(tokens, (0,)), *((x, (None, 0)) for x in by_choice)]
+    return Signature(operands, (0,), is_local=room is not None)
 
 
 def _loss(call: Call, operands: Sequence[Operand], labels: Labels) -> Signature:
@@ -177,4 +178,5 @@ def ctc_loss(call: Call) -> Signature | None:
     # Targets may be concatenated, and then have a length of their own.
     ragged = targets.ndim == 1
     regroup = (lambda shard, _: shard) if ragged else None
-    return _loss(call, [(scores, (None, 0)), *rows], (0,))._replace(regroup=regroup, is_local=True)
+    signature = _loss(call, [(scores, (None, 0)), *rows], (0,))
+    return signature._replace(regroup=regroup, is_local=ragged or len(rows) < 3)

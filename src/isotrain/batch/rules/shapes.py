@@ -18,6 +18,10 @@ def _moved(call: Call, results: Labels, **more: Any) -> Signature:
     return Signature([(call.x, range(call.x.ndim))], results, rearranges=True, **more)
 
 
+def _resized(method: Any, x: Tensor, shape: Sequence[int], rows: int | None) -> Any:
+    return lambda scale: method(x, [scale(n) if dim == rows else n for dim, n in enumerate(shape)])
+
+
 def _times(shard: Shard, count: int) -> Shard:
     """The state of `count` such tensors laid end to end."""
     if count == 1:
@@ -60,7 +64,8 @@ def squeeze(call: Call) -> Signature:
     names_none = call.get(1, "dim", "axis") in ([], ())
     named = () if names_none else dims_of(call.rest(1, "dim", "axis"), len(shape))
     results = tuple(dim for dim, size in enumerate(shape) if size != 1 or dim not in named)
-    return _moved(call, results, resize=([shape[dim] for dim in results], Tensor.view))
+    dropped = [dim for dim in range(len(shape)) if dim not in results]
+    return _moved(call, results, rescaled=lambda _: call.x.squeeze(dropped))
 
 
 def flatten(call: Call) -> Signature:
@@ -99,7 +104,8 @@ def reshape(call: Call) -> Signature | None:
     if (found := _reshaped(call, state, old, new, inferred)) is None:
         return None
     results = tuple(state.dim if dim == found.dim else None for dim in range(len(new)))
-    return _moved(call, results, regroup=lambda *_: found, resize=(new, Tensor.reshape))
+    rescaled = _resized(Tensor.reshape, call.x, new, found.dim)
+    return _moved(call, results, regroup=lambda *_: found, rescaled=rescaled)
 
 
 def _unchanged_dims(old: Sequence[int], new: Sequence[int], inferred: int | None) -> Labels:
@@ -165,9 +171,11 @@ def expand(call: Call) -> Signature:
     sizes, old = call.rest(1, "size"), call.shape(call.x)
     shape = tuple(old[dim] if size == -1 else size for dim, size in enumerate(sizes, -len(sizes)))
     labels = range(len(shape))
-    return Signature(
-        broadcast([call.x], labels), labels, rearranges=True, resize=(shape, Tensor.expand)
+    rows = (
+        state.dim + len(shape) - len(old) if isinstance(state := state_of(call.x), Shard) else None
     )
+    rescaled = _resized(Tensor.expand, call.x, shape, rows)
+    return Signature(broadcast([call.x], labels), labels, rearranges=True, rescaled=rescaled)
 
 
 def repeat(call: Call) -> Signature:
@@ -237,7 +245,7 @@ def cat(call: Call) -> Signature | None:
     joined = replace(
         first, segments=segments, scattered=scattered, mask=object() if scattered else None
     )
-    alike = all(shard.batch is first.batch and shard.mask is None for _, shard in shards)
+    alike = all(s.batch.total == first.batch.total and s.mask is None for _, s in shards)
     # The operands differ in their segments, which `joined` has taken in.
     operands = [(x, range(ndim)) for x, _ in shards]
     return Signature(
@@ -283,7 +291,11 @@ def split(call: Call) -> Signature:
     pieces = [some_segments(state, length, *ends) for ends in itertools.pairwise(edges)]
     if not pieces or None in pieces:
         return Signature([], ())
+
+    def rescaled(scale: Any) -> Any:
+        ends = itertools.pairwise(map(scale, edges))
+        views = tuple(x.narrow(dim, start, stop - start) for start, stop in ends)
+        return views[0] if narrows else views
+
     labels = range(x.ndim)
-    return Signature(
-        [(x, labels)], labels, regroup=lambda _, n: pieces[n], is_local=call.name != "chunk"
-    )
+    return Signature([(x, labels)], labels, regroup=lambda _, n: pieces[n], rescaled=rescaled)

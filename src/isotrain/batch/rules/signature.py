@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -37,8 +37,8 @@ class Signature(NamedTuple):
     rearranges: bool = False
     # Indexes that only number the rows, as in `x[arange(len(x)), last]`.
     row_numbers: Sequence[Tensor] = ()
-    # For a call that is given sizes: the result's shape, and the same call for another shape.
-    resize: tuple[Sequence[int], Callable[[Tensor, Sequence[int]], Tensor]] | None = None
+    # For a call that is given sizes: runs it, with a function applied to those along the rows.
+    rescaled: Callable[[Callable[[int], int]], Any] | None = None
     # It holds only for arguments that were made from this rank's rows.
     is_local: bool = False
 
@@ -50,8 +50,6 @@ class Call:
     kwargs: dict[str, Any]
     # Whether the code has read a sharded tensor's size. If not, the sizes it gives are constants.
     knows_sizes: bool
-    # Whether `arange(len(x))` starts at 0 on every rank.
-    numbers_rows_locally: ClassVar[bool] = True
 
     @property
     def x(self) -> Any:

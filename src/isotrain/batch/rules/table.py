@@ -89,7 +89,8 @@ _OF_MATRICES = """tril triu det logdet slogdet inverse cholesky linalg_det linal
     istft"""
 _NAMES: dict[Rule, str] = {
     same: """to cpu cuda type type_as float double half bfloat16 long int short char byte bool
-        cfloat cdouble contiguous clone detach data deepcopy pin_memory resolve_conj resolve_neg""",
+        cfloat cdouble contiguous clone detach data deepcopy pin_memory resolve_conj resolve_neg
+        as_tensor""",
     pointwise: """copy fill zero zeros_like ones_like empty_like full_like masked_fill rsub real
         imag conj complex polar true_divide negative absolute arccos arcsin arctan arctan2 arcsinh
         arccosh arctanh fix greater greater_equal less less_equal not_equal isclose isreal isposinf
@@ -129,8 +130,9 @@ _NAMES: dict[Rule, str] = {
         adaptive_max_pool{}d adaptive_max_pool{}d_with_indices"""
     ),
     leading(): """group_norm instance_norm local_response_norm interpolate prelu channel_shuffle
-        affine_grid dropout1d dropout2d dropout3d feature_alpha_dropout""",
+        dropout1d dropout2d dropout3d feature_alpha_dropout""",
     leading(least=3): "fold",
+    lambda call: Signature([(call.x, (0,))], (0,), is_local=True): "affine_grid",
     leading(operands=2): "grid_sample bilinear",
     _windows: "unfold",
     _diagonal: "diagonal linalg_diagonal",

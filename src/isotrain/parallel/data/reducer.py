@@ -7,7 +7,7 @@ import operator
 import weakref
 import zlib
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -61,7 +61,11 @@ class Reducer:
     On the way, its bucket is summed over the model's ranks, the shards and the replicas in turn.
     """
 
-    def __init__(self, store: Store, warn: WarnOnce, policy: Policy) -> None:
+    def __init__(
+        self, store: Store, warn: WarnOnce, policy: Policy, on_leaf: Callable[[Tensor], None] | None
+    ) -> None:
+        """`on_leaf` takes charge of the gradients of leaves that are not in the store."""
+        self._on_leaf = on_leaf
         self._store, self._mesh, self._warn = store, store.mesh, warn
         self._hooks: list[RemovableHandle] = []
         self._watched = 0
@@ -243,6 +247,8 @@ class Reducer:
                         "rows only, which is right only if it is linear, like a mask. Change "
                         "p.grad after engine.backward instead.",
                     )
+            elif self._on_leaf is not None:
+                self._on_leaf(leaf)
             elif isinstance(leaf, nn.Parameter) and self._mesh.job.size > 1:
                 self._warn(
                     "unprepared parameter",

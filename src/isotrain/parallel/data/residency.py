@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import functools
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -14,7 +15,7 @@ from torch.utils.hooks import RemovableHandle
 
 from isotrain.errors import IsotrainError
 from isotrain.parallel.data.slots import Bucket
-from isotrain.runtime.rollcall import RollCall
+from isotrain.runtime.rollcall import RollCall, Service
 from isotrain.torch_internals import (
     in_backward,
     next_sequence_number,
@@ -67,6 +68,7 @@ class Residency:
     def __init__(self, rollcall: RollCall) -> None:
         self._rollcall = rollcall
         self._units: list[Unit] = []
+        self._offered: list[Service] = []
         self._calls: list[_Call] = []
         self._restorers: dict[Bucket, int] = {}
         # Filled ahead of need, or kept because the next use is near.
@@ -81,12 +83,17 @@ class Residency:
         if previous is not None:
             previous.neighbours[_FORWARD], unit.neighbours[_BACKWARD] = unit, previous
         for key in ((way, filled) for way in (_FORWARD, 0, _BACKWARD) for filled in (False, True)):
-            unit.services[key] = self._rollcall.offer(functools.partial(self._serve, unit, *key))
+            unit.services[key] = self._offer(functools.partial(self._serve, unit, *key))
         for bucket in buckets:
             restore = functools.partial(self._restore, unit, bucket)
-            self._restorers[bucket] = self._rollcall.offer(restore)
+            self._restorers[bucket] = self._offer(restore)
         self._units.append(unit)
         return unit
+
+    def _offer(self, service: Service) -> int:
+        # Weakly, since a sharded `.grad` refers to the mesh from where the collector cannot see.
+        self._offered.append(service)
+        return self._rollcall.offer(weakref.proxy(service))
 
     def stop_rounding(self, bucket: Bucket) -> None:
         """Have a bucket's true values in place of the rounded ones, now and from now on."""

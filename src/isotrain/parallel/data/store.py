@@ -150,12 +150,25 @@ class Store:
     def differentiate(self, grad: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """`torch.autograd.grad`, also with respect to parameters that zero=3 has sharded."""
         self.residency.pin()
+        slots = [self.slot_of(x) for x in args[1]]
+        leaves = [slot.piece if slot else x for slot, x in zip(slots, args[1], strict=True)]
 
-        def leaf(x: Any) -> Any:
-            slot = self.slot_of(x)
-            return x if slot is None or slot.is_cut else slot.piece
+        def shown(slot: Slot | None, gradient: Tensor | None) -> Tensor | None:
+            if slot is None or gradient is None or slot.present is None:
+                return gradient
+            # An expert's gradient has the tokens of all its `ep` ranks, which each get a copy.
+            ranks = 1 if slot.peers is self.peers else self.mesh.layout.ep
+            return slot.present(gradient / ranks)
 
-        return grad(args[0], tuple(map(leaf, args[1])), *args[2:], **kwargs)
+        return tuple(map(shown, slots, grad(args[0], tuple(leaves), *args[2:], **kwargs)))
+
+    def keep_edit(self, changed: Tensor) -> None:
+        """If a forward pass has changed a weight's working copy, change the true weight too."""
+        address = getattr(changed, "local", changed).data_ptr()
+        for slot in (slot for slot in self.slots if slot.bucket.separate and slot.size):
+            if 0 <= address - slot.piece.data_ptr() < slot.piece.nbytes:
+                own = slice(slot.divided.start, slot.divided.stop)
+                slot.own_weights.copy_(slot.piece.detach().view(-1)[own])
 
     def before_edit(self) -> None:
         self.residency.drop_spares()

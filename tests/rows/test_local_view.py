@@ -1,0 +1,92 @@
+"""The local view fails closed, and blocks run bare once they are shown to keep rows apart."""
+
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.overrides import _get_current_function_mode_stack as mode_stack
+from torch.utils.data import DataLoader
+
+from isotrain import Engine, IsotrainWarning
+from tests import cases
+from tests.harness import run_engine, run_ranks
+
+
+class Block(nn.Linear):
+    def __init__(self, function):
+        super().__init__(5, 5, dtype=torch.float64)
+        self.function = function
+
+    def forward(self, x):
+        return self.function(super().forward(x))
+
+
+def warnings_of(engine, inside=torch.tanh, loss=lambda out: out.square().mean(), **options):
+    model = nn.Sequential(Block(inside), Block(torch.tanh))
+    model, loader = engine.prepare(model, DataLoader(cases.table(24), 8))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for x, _ in loader:
+            engine.backward(loss(model(x)), **options)
+    return [str(each.message) for each in caught if each.category is IsotrainWarning]
+
+
+def through_data(out):
+    out.data.sub_(out.data.mean(0))
+    return out.square().mean()
+
+
+def twice(out):
+    first = (out - out.mean(0)).square().mean()
+    return first + out.flip(0).mul(out).mean()
+
+
+def test_rows_that_meet_warn_once_for_each_line():
+    def cases_in_turn():
+        return [
+            warnings_of(Engine(), loss=through_data),
+            warnings_of(Engine(), loss=lambda out: out.logcumsumexp(0).mean(), weight=4),
+            warnings_of(Engine(), loss=lambda out: torch.pdist(torch.cat([out, -out])).mean()),
+            warnings_of(Engine(), inside=lambda x: x - x.mean(0)),
+            warnings_of(Engine(), loss=twice),
+        ]
+
+    for *singles, two in run_ranks(cases_in_turn, 2):
+        assert [len(found) for found in singles] == [1] * 4
+        assert len(two) == 2
+        assert all('Use Engine(view="global")' in found[0] for found in singles)
+
+
+@pytest.mark.cpu
+def test_rows_that_meet_in_a_compiled_block_warn():
+    for (found,) in run_engine(
+        lambda e: warnings_of(e, lambda x: x.softmax(0)), "dp=2", compile=True
+    ):
+        assert "takes softmax over this rank's rows" in found
+
+
+def routed(x):
+    """Sorts the rows and puts them back, as routing to experts does."""
+    order = x[:, 0].argsort()
+    return F.gelu(x[order])[order.argsort()]
+
+
+@pytest.mark.parametrize("view", ["local", "global"])
+@pytest.mark.parametrize("function", [torch.tanh, routed])
+def test_a_block_that_keeps_rows_apart_runs_under_no_mode(view, function):
+    def case(engine):
+        modes = []
+        assert not warnings_of(engine, lambda x: modes.append(len(mode_stack())) or function(x))
+        return modes
+
+    for modes in run_engine(case, "dp=2", view=view):
+        assert modes[0] == 1 and modes[-2:] == [0, 0]
+
+
+def test_a_probe_finds_routing_that_mixes_rows():
+    def case(engine):
+        return warnings_of(engine, lambda x: x[x[:, 0].argsort()])
+
+    assert all(run_engine(case, "dp=2"))
