@@ -21,12 +21,18 @@ tree_map_only = _pytree.tree_map_only
 
 without_subclasses = torch._C.DisableTorchFunctionSubclass
 without_overrides = torch._C.DisableTorchFunction
+AccumulateGrad: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 
 
 def make_wrapper(cls: type[T], shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> T:
     """A tensor of `cls` that has a shape and no data."""
     wrapper: T = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
     return wrapper
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Any:
+    """`function.apply` without its Python part, which only torch.func and `setup_context` need."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def mark_as_parameter(tensor: Tensor) -> None:
@@ -41,7 +47,7 @@ def next_sequence_number() -> int:
 
 def sequence_number(node: Node) -> int:
     """Autograd runs the ready node with the highest number first."""
-    return int(node._sequence_nr())
+    return node._sequence_nr()
 
 
 def in_backward() -> bool:

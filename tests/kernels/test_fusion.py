@@ -23,7 +23,7 @@ WIDTH, WORDS = 6, 11
 
 
 def nodes(tensor):
-    return {node.name() for _, node in walk([tensor]).nodes}
+    return {node.name() for node in walk([tensor]).nodes}
 
 
 def both(make):
@@ -318,7 +318,7 @@ def test_weight_gradients_are_written_where_they_are_summed():
         model = engine.prepare(both(Speller)[1])
         loss = model(IDS[:1, :5].to(engine.device)).sum()
         returned = []
-        for _, node in walk([loss]).nodes:
+        for node in walk([loss]).nodes:
             if node.name() in ("_LinearBackward", "_EmbeddingBackward"):
                 node.register_hook(lambda gradients, _: returned.append(gradients[1]))
         engine.backward(loss, weight=1)

@@ -32,6 +32,7 @@ class Memory(Hook):
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
         else:
             peak = torch.accelerator.max_memory_allocated(run.engine.device)
+        run.engine.mesh.rollcall.meet_data("the peak memory")
         peaks = run.engine.mesh.host_world.gather_numbers([peak])
         run.metrics["memory/peak_mib"] = max(peaks)[0] / MIB
 

@@ -29,6 +29,7 @@ def profile(engine: Engine, path: str | Path, **options: Any) -> Iterator[torch.
     with tempfile.TemporaryDirectory() as folder:
         own = Path(folder, "trace.json")
         profiler.export_chrome_trace(str(own))
+        engine.mesh.rollcall.meet_data("the end of a profile")
         traces = engine.mesh.host_world.gather_objects(zlib.compress(own.read_bytes(), 1))
 
     def write() -> None:

@@ -99,7 +99,7 @@ class Rehearsal:
         return Trace(recorder.calls, frozenset(self._ran), trained, shared)
 
     def _collect_terms(self, loss: Tensor) -> None:
-        for _, node in walk([loss]).nodes if self._tensor else ():
+        for node in walk([loss]).custom:
             if (leaf := shared_leaf(node)) is not None:
                 collect_terms(node, functools.partial(self._recorder.add_term, leaf))
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
+import itertools
 import math
 import multiprocessing.util
 import os
@@ -21,6 +23,7 @@ from isotrain.environment import Membership
 from isotrain.errors import InputError, IsotrainWarning, suggest
 from isotrain.runtime import host, links, meeting, transport
 from isotrain.runtime.group import Group
+from isotrain.runtime.rollcall import RollCall
 from isotrain.runtime.watchdog import Peer, Watchdog
 from isotrain.torch_internals import backward_on_this_thread
 
@@ -42,6 +45,8 @@ class Job:
         self.watchdog: Watchdog | None = None
         self._groups: dict[tuple[Partition, str, bool, float], dist.ProcessGroup] = {}
         self._pid = os.getpid()
+        self.service_numbers = itertools.count()
+        self._serving: RollCall | None = None
         # The Engines that use it, and are neither closed nor collected.
         self.users: weakref.WeakSet[object] = weakref.WeakSet()
         self._owns_world = member.size > 1 and not dist.is_initialized()
@@ -101,9 +106,22 @@ class Job:
             self._everyone = self._new_control_group(timeout)
         self.timeout = timeout
 
+    def serve_at_exit(self, rollcall: RollCall) -> None:
+        """Have this rank stay for the others, which may still request one of these services."""
+        self._serving = rollcall
+
+    def finish_serving(self) -> None:
+        """Stay until no rank needs this one. Every rank calls it."""
+        rollcall, self._serving = self._serving, None
+        if rollcall is not None and self._is_real and self.is_current(self.device.type):
+            # A rank that has failed or gone needs nothing more, and is reported elsewhere.
+            with contextlib.suppress(RuntimeError):
+                rollcall.serve_until_done()
+
     def release(self, user: object) -> None:
         """With its last user, the job's threads and process groups go. Every rank calls it."""
         self.users.discard(user)
+        self.finish_serving()
         if not self._is_real or self.watchdog is None or not self.is_current(self.device.type):
             return
         if any(count for (count,) in self._everyone.gather_numbers([len(self.users)])):
@@ -204,6 +222,8 @@ class Job:
             return
         failure = sys.exception() or getattr(sys, "last_value", None)
         failure = None if isinstance(failure, SystemExit) else failure
+        if failure is None:
+            self.finish_serving()
         self.watchdog.leave(failure)
         if self._owns_world and self._world is dist.group.WORLD and failure is None:
             dist.destroy_process_group()

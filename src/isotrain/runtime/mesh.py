@@ -24,6 +24,7 @@ class Mesh:
 
     def __init__(self, job: Job, layout: Layout) -> None:
         assert layout.dp is not None, "the layout has been resolved"
+        job.finish_serving()
         self.job = job
         self.layout = layout
         self.device = job.device
@@ -48,6 +49,7 @@ class Mesh:
         self.rollcall = RollCall(
             self.along("control", *DATA_AXES, purpose="roll call", host=True),
             self.along("control", *self.model_axes, purpose="roll call", host=True),
+            job.service_numbers,
         )
 
     def coordinates(self, rank: int | None = None) -> dict[str, int]:

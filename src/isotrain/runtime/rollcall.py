@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import dataclasses
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from isotrain.errors import IsotrainError
 from isotrain.runtime.group import Group
 from isotrain.runtime.lines import user_line
 
-# Called with whether this rank asked for the service, and whether all did.
+# Called with whether this rank asked for the service, and whether all did, with one code.
 Service = Callable[[bool, bool], None]
 
-_MEETING = -1
+_MEETING, _LEAVING = -1, -2
 _PAYLOAD = 6
 
 
@@ -23,19 +24,28 @@ class RollCall:
     different branches through a model whose weights are spread over them all.
     """
 
-    def __init__(self, data: Group, model: Group) -> None:
+    def __init__(self, data: Group, model: Group, numbers: Iterator[int]) -> None:
         self._data = data
         self._model = model
-        self._services: list[Service] = []
+        # The Engines of a job share their groups, so they number their services together.
+        self._numbers = numbers
+        self._services: dict[int, Service] = {}
 
     def offer(self, service: Service) -> int:
         """Register a collective over the data ranks. All ranks offer in the same order."""
-        self._services.append(service)
-        return len(self._services) - 1
+        self._services[number := next(self._numbers)] = service
+        return number
 
-    def request(self, service: int) -> None:
+    def request(self, service: int, code: int = 0) -> None:
         """Have the data ranks run an offered collective now."""
-        self._round([service] + [0] * (1 + _PAYLOAD))
+        self._round(self._data, [service, code] + [0] * _PAYLOAD)
+
+    def serve_until_done(self) -> None:
+        """Serve the other data ranks until each is here too, or at a meeting."""
+        # Unwatched, since a rank that works on alone at the end of a script is not slow.
+        group = dataclasses.replace(self._data, watchdog=None)
+        while self._round(group, [_LEAVING] + [0] * (1 + _PAYLOAD)) is None:
+            pass
 
     def meet(self, call: str, payload: Sequence[int] = ()) -> list[list[int]]:
         """Wait until every rank has reached `call`, and return each data rank's payload."""
@@ -52,8 +62,10 @@ class RollCall:
         if self._data.size == 1:
             return [list(payload)]
         message = [_MEETING, zlib.crc32(call.encode()), *payload] + [0] * (_PAYLOAD - len(payload))
-        while (messages := self._round(message)) is None:
-            pass
+        messages = None
+        # A rank that is leaving misses the next round, and the watchdog says why.
+        while messages is None or min(messages)[0] == _LEAVING:
+            messages = self._round(self._data, message)
         self._check(self._data, call, [message[1] for message in messages])
         return [message[2 : 2 + len(payload)] for message in messages]
 
@@ -63,15 +75,18 @@ class RollCall:
             messages = self._model.gather_numbers([zlib.crc32(call.encode())])
             self._check(self._model, call, [message[0] for message in messages])
 
-    def _round(self, message: list[int]) -> list[list[int]] | None:
+    def _round(self, group: Group, message: list[int]) -> list[list[int]] | None:
         """Serve what the ranks ask for; if none asks, return their messages."""
-        messages = self._data.gather_numbers(message)
-        wanted = {message[0] for message in messages}
-        if wanted == {_MEETING}:
-            return messages
-        for service in sorted(wanted - {_MEETING}):
-            self._services[service](service == message[0], len(wanted) == 1)
-        return None
+        messages = group.gather_numbers(message)
+        wanted = {message[0] for message in messages} - {_MEETING, _LEAVING}
+        for service in sorted(wanted):
+            if service not in self._services:
+                raise IsotrainError(
+                    f"At {user_line()}, another rank needs a sharded tensor of another Engine. "
+                    "Read it on every rank."
+                )
+            self._services[service](service == message[0], messages.count(message) == group.size)
+        return None if wanted else messages
 
     @staticmethod
     def _check(group: Group, call: str, codes: list[int]) -> None:

@@ -86,7 +86,7 @@ class Sharded(Wrapper):
             return func(args[0].local)
         if name.startswith("new") and isinstance(args[0], Sharded):
             return func(args[0].local.new_empty(0, device=args[0].device), *args[1:], **kwargs)
-        if name in _NORMS and (order := _norm_order(args, kwargs)) is not None:
+        if (order := norm_order(name, args, kwargs)) is not None:
             return norms([args[0]], order)[0]
         if name == "data":
             # Unlike `.data`, this shares the version counter that tells of edits.
@@ -135,6 +135,17 @@ def local_elements(tensor: Tensor) -> Tensor:
     return tensor.local if isinstance(tensor, Sharded) else tensor
 
 
+def elements(tensor: Tensor, spread: Spread) -> Tensor:
+    """This rank's flat elements, under `spread`, of a tensor that may be spread another way."""
+    if not isinstance(tensor, Sharded):
+        return spread.select(tensor)
+    if tensor.spread is spread:
+        return tensor.local
+    if tensor.spread.regions == spread.regions and tensor.spread.shards.size == 1:
+        return tensor.local[spread.start : spread.stop]
+    return spread.select(tensor.whole())
+
+
 def norms(tensors: Sequence[Tensor], order: float) -> Tensor:
     """The norm of each whole tensor, with one collective for all that are sharded."""
     parts = [local_elements(tensor).detach().to(tensor.device) for tensor in tensors]
@@ -147,19 +158,28 @@ def norms(tensors: Sequence[Tensor], order: float) -> Tensor:
     wide = {"dtype": torch.float32} if dtype.itemsize < 4 else {}
     values = torch.stack(foreach("norm")(parts, order, **wide))
     mesh = spreads[0].mesh
-    mesh.rollcall.meet(f"the norm of {len(tensors)} sharded tensors")
-    owned = [t.spread.owned if isinstance(t, Sharded) else mesh.job.rank == 0 for t in tensors]
+    call, group = f"the norm of {len(tensors)} sharded tensors", spreads[0].shards
+    if all(spread.shards is group and spread.is_replicated for spread in spreads):
+        # The other ranks of a model may hold these as plain tensors by now.
+        mesh.rollcall.meet_data(call)
+        owned = [isinstance(t, Sharded) or group.index == 0 for t in tensors]
+    else:
+        mesh.rollcall.meet(call)
+        group = mesh.world
+        owned = [t.spread.owned if isinstance(t, Sharded) else group.index == 0 for t in tensors]
     counted = torch.tensor(owned).to(mesh.device, non_blocking=True)
     powers = torch.where(counted, values.to(mesh.device, torch.float64), 0)
     if order == math.inf:
-        mesh.world.all_reduce(powers, "max")
+        group.all_reduce(powers, "max")
         return powers.to(dtype)
-    mesh.world.all_reduce(powers.pow_(order))
+    group.all_reduce(powers.pow_(order))
     return powers.pow_(1 / order).to(dtype)
 
 
-def _norm_order(args: tuple[Any, ...], kwargs: dict[str, Any]) -> float | None:
+def norm_order(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> float | None:
     """The order, if the call asks for a plain norm over all elements."""
+    if name not in _NORMS:
+        return None
     options = {
         key: value for key, value in kwargs.items() if value is not None and value is not False
     }

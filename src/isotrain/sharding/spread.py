@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -42,6 +43,11 @@ class Spread:
     @property
     def stop(self) -> int:
         return self.bounds[self.shards.index + 1]
+
+    @functools.cached_property
+    def is_replicated(self) -> bool:
+        """Whether every rank of `model` has the full tensor as its piece."""
+        return set(self.regions) == {whole_region(self.shape)}
 
     @property
     def owned(self) -> bool:

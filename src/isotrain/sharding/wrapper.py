@@ -77,7 +77,11 @@ def _read_directly(name: str) -> Any:
         with without_overrides():
             return read(tensor)
 
-    return property(get, attribute.__set__)
+    def put(tensor: Tensor, value: Any) -> None:
+        with without_subclasses():
+            attribute.__set__(tensor, value)
+
+    return property(get, put)
 
 
 class Wrapper(Tensor):
@@ -112,9 +116,10 @@ class Wrapper(Tensor):
             with without_subclasses():
                 return func(*args, **(kwargs or {}))
         # The outermost kind goes first: it holds the others.
-        first: type[Wrapper] = min(
-            (kind for kind in (*types, cls) if issubclass(kind, Wrapper)), key=lambda k: k.depth
-        )
+        first = cls
+        for kind in types:
+            if kind is not cls and issubclass(kind, Wrapper) and kind.depth < first.depth:
+                first = kind
         return first.handle(name, func, args, kwargs or {})
 
     @classmethod

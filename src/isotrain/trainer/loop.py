@@ -242,6 +242,7 @@ class Trainer:
 
     def _agreed_metrics(self) -> dict[str, float]:
         """The main process's, since clocks differ and ranks must decide alike."""
+        self.engine.mesh.rollcall.meet_data("the trainer's metrics")
         self.run.metrics = self.engine.mesh.host_world.broadcast_object(self.run.metrics)
         return dict(self.run.metrics)
 

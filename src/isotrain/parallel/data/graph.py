@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
+from torch.autograd.function import FunctionCtx
 from torch.autograd.graph import Node, get_gradient_edge
 
 from isotrain.runtime.group import Group
-from isotrain.torch_internals import sequence_number
+from isotrain.torch_internals import AccumulateGrad, sequence_number
 
 # Nodes that save nothing and are linear, so that they can be run on a term of a sum.
 _LINEAR = re.compile("(T|Transpose|Permute|View|Unsqueeze|ToCopy|Clone)Backward0")
@@ -17,30 +18,29 @@ _LINEAR = re.compile("(T|Transpose|Permute|View|Unsqueeze|ToCopy|Clone)Backward0
 
 @dataclass
 class Graph:
-    """`nodes` with their numbers; `leaves` with the number of the last node to reach each."""
+    """`leaves` come with the sequence number of the last of the `nodes` to reach each."""
 
-    nodes: list[tuple[int, Node]]
+    nodes: list[Node]
     leaves: list[tuple[int, Tensor]]
+    # Those of the nodes that are written in Python.
+    custom: list[Node]
 
 
 def walk(roots: Sequence[Tensor]) -> Graph:
-    stack = list(dict.fromkeys(get_gradient_edge(root).node for root in roots))
-    reached_by = dict.fromkeys(stack, 0)
-    nodes, accumulators = [], []
-    while stack:
-        node = stack.pop()
-        if hasattr(node, "variable"):
-            accumulators.append(node)
-            continue
-        number = sequence_number(node)
-        nodes.append((number, node))
+    first = dict.fromkeys(get_gradient_edge(root).node for root in roots)
+    nodes = [node for node in first if type(node) is not AccumulateGrad]
+    seen = {None, *nodes}
+    last: dict[Any, int] = {node: 0 for node in first if node not in seen}
+    for node in nodes:
         for child, _ in node.next_functions:
-            if child is None:
-                continue
-            if child not in reached_by:
-                stack.append(child)
-            reached_by[child] = min(number, reached_by.get(child, number))
-    return Graph(nodes, [(reached_by[node], node.variable) for node in accumulators])
+            if type(child) is AccumulateGrad:
+                number = sequence_number(node)
+                last[child] = min(number, last.get(child, number))
+            elif child not in seen:
+                seen.add(child)
+                nodes.append(child)  # type: ignore[arg-type]
+    leaves = [(number, node.variable) for node, number in last.items()]
+    return Graph(nodes, leaves, [node for node in nodes if isinstance(node, FunctionCtx)])
 
 
 def shared_leaf(node: Node) -> Tensor | None:

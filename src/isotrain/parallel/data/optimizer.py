@@ -14,13 +14,12 @@ from torch import Tensor, optim
 from isotrain.errors import IsotrainError
 from isotrain.parallel.data.offload import Offload
 from isotrain.parallel.data.portions import step_in_portions
-from isotrain.parallel.data.reducer import elements
 from isotrain.parallel.data.shelves import shelf_for
 from isotrain.parallel.data.slots import Bucket, Slot
 from isotrain.parallel.data.stand_ins import Stepped, turned_into
 from isotrain.parallel.data.store import Store
 from isotrain.precision.policy import Policy
-from isotrain.sharding.sharded import Sharded, local_elements
+from isotrain.sharding.sharded import Sharded, elements, local_elements
 from isotrain.sharding.spread import Spread
 from isotrain.sharding.state import shared_state
 from isotrain.torch_internals import mark_as_stepped, step_hooks_outside
@@ -80,7 +79,7 @@ class ParallelOptimizer:
             for parameter in self.all_parameters()
             if self._spread(parameter) is not None
             for key, value in optimizer.state.get(parameter, {}).items()
-            if _follows(parameter, key, value)
+            if _follows(parameter.shape, key, value)
         }
         for tensor in _held_by(optimizer, left):
             for each in (tensor, tensor.grad if tensor.is_leaf else None):
@@ -188,18 +187,17 @@ class ParallelOptimizer:
             for group in optimizer.param_groups:
                 parameters, group["params"] = group["params"], []
                 for parameter in parameters:
-                    stand_in, spread = parameter, None
+                    stand_in, spread, entries = parameter, None, state.get(parameter)
                     if (place := self._spread(parameter)) is not None:
                         slot, spread = place
                         self._store.check_in_place(slot)
                         stand_in = self._stand_in(slot, spread)
-                        stepped += [slot] * (parameter.grad is not None and spread is slot.divided)
+                        if spread is slot.divided and stand_in.grad is not None:
+                            stepped.append(slot)
                         if not self._elementwise:
                             disguises[parameter], stand_in = stand_in, parameter
-                    if parameter in state:
-                        optimizer.state[stand_in] = self._inward(
-                            state[parameter], parameter, spread
-                        )
+                    if entries is not None:
+                        optimizer.state[stand_in] = self._inward(entries, parameter, spread)
                     group["params"].append(stand_in)
                     stand_ins.append((parameter, stand_in, spread))
                 self._choose_fused(group)
@@ -207,9 +205,12 @@ class ParallelOptimizer:
                 yield stepped, {new: old for old, new, _ in stand_ins if new is not old}
         finally:
             for parameter, stand_in, spread in stand_ins:
-                if stand_in in optimizer.state:
-                    entries, before = optimizer.state[stand_in], state.get(parameter, {})
-                    state[parameter] = self._outward(entries, before, stand_in, spread)
+                if stand_in is not parameter:
+                    stand_in.grad = None
+                if (entries := optimizer.state.get(stand_in)) is not None:
+                    if stand_in is not parameter and spread is not None:
+                        entries = _outward(entries, state.get(parameter, {}), stand_in, spread)
+                    state[parameter] = entries
             for group, given in zip(optimizer.param_groups, groups, strict=True):
                 group.update({key: given[key] for key in ("params", "fused") if key in given})
             state.update(shared_state(optimizer))
@@ -227,20 +228,17 @@ class ParallelOptimizer:
     def _inward(self, entries: dict[str, Any], parameter: Tensor, spread: Spread | None) -> Any:
         if spread is None:
             return entries
-        converted = dict(entries)
+        converted = {}
         for key, value in entries.items():
-            in_place = isinstance(value, Sharded) and value.spread is spread
+            in_place = type(value) is Sharded and value.spread is spread
             if in_place and self._offload is not None:
                 in_place = value.local is self._room(parameter, key, spread, value.dtype)
-            if not in_place and _follows(parameter, key, value):
+            if not in_place and _follows(spread.shape, key, value):
                 # State from before prepare, from load_state_dict, or that the script has replaced.
                 own = elements(value, spread)
-                converted[key] = Sharded(
-                    self._room(parameter, key, spread, value.dtype).copy_(own), spread
-                )
-        if not self._elementwise:
-            return converted
-        return {key: local_elements(value) for key, value in converted.items()}
+                value = Sharded(self._room(parameter, key, spread, value.dtype).copy_(own), spread)
+            converted[key] = local_elements(value) if self._elementwise else value
+        return converted
 
     def _room(self, parameter: Tensor, key: str, spread: Spread, dtype: torch.dtype) -> Tensor:
         """Where this rank's elements of one entry of the state are to be kept."""
@@ -248,23 +246,6 @@ class ParallelOptimizer:
         if self._offload is not None:
             return self._offload.home(parameter, key, count, dtype)
         return torch.empty(count, dtype=dtype, device=parameter.device)
-
-    def _outward(
-        self,
-        entries: dict[str, Any],
-        before: dict[str, Any],
-        stand_in: Tensor,
-        spread: Spread | None,
-    ) -> Any:
-        if spread is None or not self._elementwise:
-            return entries
-        converted = dict(entries)
-        for key, value in entries.items():
-            if isinstance(old := before.get(key), Sharded) and old.local is value:
-                converted[key] = old
-            elif _follows(stand_in, key, value):
-                converted[key] = Sharded(value, spread)
-        return converted
 
     def _choose_fused(self, group: dict[str, Any]) -> None:
         left_to_torch = group.get("fused", False) is None and group.get("foreach") is None
@@ -346,7 +327,19 @@ def _held_by(value: Any, seen: set[int]) -> Iterator[Tensor]:
         yield from _held_by(item, seen)
 
 
-def _follows(parameter: Tensor, key: str, value: Any) -> bool:
-    """Whether an entry of the state has a value for each element of the parameter."""
-    scalar = parameter.ndim == 0 and key in _COUNTERS
-    return isinstance(value, Tensor) and value.shape == parameter.shape and not scalar
+def _outward(
+    entries: dict[str, Any], before: dict[str, Any], stand_in: Tensor, spread: Spread
+) -> dict[str, Any]:
+    """A flat stand-in's state, with its parameter's shape."""
+    for key, value in entries.items():
+        if type(old := before.get(key)) is Sharded and old.local is value:
+            entries[key] = old
+        elif old is not value and _follows(stand_in.shape, key, value):
+            entries[key] = Sharded(value, spread)
+    return entries
+
+
+def _follows(shape: Sequence[int], key: str, value: Any) -> bool:
+    """Whether an entry of the state has a value for each element of a parameter of this shape."""
+    scalar = not shape and key in _COUNTERS
+    return isinstance(value, Tensor) and value.shape == shape and not scalar

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 import weakref
@@ -9,7 +10,7 @@ import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +21,7 @@ from isotrain.batch.loss import Roots
 from isotrain.errors import IsotrainError, WarnOnce
 from isotrain.kernels.weights import direct_weight, send_to
 from isotrain.layout import Layout
+from isotrain.parallel.data.gradients import LazyGradients, NoSyncGradient
 from isotrain.parallel.data.graph import Graph, collect_terms, shared_leaf, walk
 from isotrain.parallel.data.slots import Bucket, Slot
 from isotrain.parallel.data.store import Store
@@ -28,30 +30,17 @@ from isotrain.runtime.group import FINISHED, Group, Pending
 from isotrain.runtime.lines import user_site
 from isotrain.sharding.sharded import Sharded
 from isotrain.sharding.spread import Spread
-from isotrain.sharding.wrapper import Function, Wrapper
 from isotrain.torch_internals import (
     accumulation_hooks,
     foreach,
     has_gradient_hooks,
-    make_wrapper,
     run_backward,
-    tree_map_only,
     without_modes,
+    without_overrides,
 )
 
 # Each reduce-scatter in flight holds a whole bucket of gradients.
 IN_FLIGHT = 2
-
-
-def elements(tensor: Tensor, spread: Spread) -> Tensor:
-    """This rank's flat elements, under `spread`, of a tensor that may be spread another way."""
-    if not isinstance(tensor, Sharded):
-        return spread.select(tensor)
-    if tensor.spread is spread:
-        return tensor.local
-    if tensor.spread.regions == spread.regions and tensor.spread.shards.size == 1:
-        return tensor.local[spread.start : spread.stop]
-    return spread.select(tensor.whole())
 
 
 class Reducer:
@@ -74,6 +63,7 @@ class Reducer:
         self._earlier: dict[Slot, Tensor] = {}
         self._unsummed: dict[Slot, tuple[Tensor | None, dict[Group, Tensor]]] = {}
         self._summed: dict[Slot, Tensor] = {}
+        self._lazy = LazyGradients(store)
         self._adds_to_earlier = False
         self._holding_back = False
         self._queue: deque[tuple[list[Slot], set[Slot]]] = deque()
@@ -137,7 +127,6 @@ class Reducer:
                 residency.pin()
             graph = walk(roots)
             arrivals = self._arrivals(graph, inputs)
-            graph.nodes.sort(key=operator.itemgetter(0))
             hooks, unit_order = residency.arm(graph.nodes)
             writers = [] if inputs else self._direct_writers(graph)
             sharers = [] if inputs else self._sharers(graph)
@@ -176,11 +165,16 @@ class Reducer:
             factor = self._policy.unscaling(list(self._summed.values()), factor)
             if factor is not None and self._summed:
                 foreach("mul_")(list(self._summed.values()), factor)
-            for slot, flat in self._summed.items():
+            fresh = [
+                (slot, self._as_gradient(slot, flat))
+                for slot, flat in self._summed.items()
+                if not self._add_in_place(slot, flat)
+            ]
+            for slot, gradient in fresh:
                 if slot in self._earlier:
-                    self._add_to_earlier(slot, flat)
+                    self._earlier[slot].add_(gradient)
                 else:
-                    slot.parameter.grad = _as_gradient(slot, flat)
+                    slot.parameter.grad = gradient
             for slot, gradient in self._earlier.items():
                 slot.parameter.grad = gradient
             self._summed.clear()
@@ -197,7 +191,7 @@ class Reducer:
                 if slot.has_gradient:
                     self._unsummed[slot] = slot.piece.grad, slot.terms
                     slot.piece.grad, slot.terms = None, {}
-                    slot.parameter.grad = _Unsummed.of(slot, self)
+                    slot.parameter.grad = NoSyncGradient.of(slot, self.flush)
                 elif slot in self._earlier:
                     slot.parameter.grad = self._earlier.pop(slot)
         self._holding_back = True
@@ -213,7 +207,7 @@ class Reducer:
         gradient, unsummed = slot.parameter.grad, self._unsummed.pop(slot, None)
         if gradient is not None:
             slot.parameter.grad = None
-        if isinstance(gradient, _Unsummed):
+        if isinstance(gradient, NoSyncGradient):
             slot.piece.grad, slot.terms = unsummed or (None, {})
         elif gradient is not None:
             self._earlier[slot] = gradient
@@ -262,7 +256,7 @@ class Reducer:
     def _direct_writers(self, graph: Graph) -> list[Node]:
         """Have the kernels that can do so write their weights' gradients into the buckets."""
         writers = []
-        for _, node in graph.nodes:
+        for node in graph.custom:
             leaf = direct_weight(node)
             slot = None if leaf is None else self._store.slot_of(leaf)
             if slot and slot.piece.requires_grad and not has_gradient_hooks(slot.piece)[0]:
@@ -273,7 +267,7 @@ class Reducer:
     def _sharers(self, graph: Graph) -> list[Node]:
         """Take over the sums of gradients over `cp` and `tp` ranks, to make them by buckets."""
         sharers = []
-        for _, node in graph.nodes if self._mesh.layout.model_ranks > 1 else ():
+        for node in graph.custom:
             leaf = shared_leaf(node)
             slot = None if leaf is None else self._store.slot_of(leaf)
             if slot and slot.piece.requires_grad and not has_gradient_hooks(slot.piece)[0]:
@@ -286,9 +280,10 @@ class Reducer:
         waiting = [slot for slot in self._store.slots if slot.has_gradient]
         groups = _by_bucket({*arrivals, *waiting})
         groups.sort(key=lambda slots: -min(arrivals.get(slot, 1 << 62) for slot in slots))
-        order = [[(slot.index, slot in arrivals) for slot in slots] for slots in groups]
+        order = [[2 * slot.index + (slot in arrivals) for slot in slots] for slots in groups]
         code = zlib.crc32(repr((order, unit_order)).encode())
-        codes = self._mesh.rollcall.meet_data("the backward pass", [code])
+        meet = functools.partial(self._mesh.rollcall.meet_data, "the backward pass", [code])
+        codes = self._lazy.keep_only(self._earlier, meet)
         if all(other == [code] for other in codes):
             for slots in groups:
                 missing = {slot for slot in slots if slot in arrivals}
@@ -302,15 +297,17 @@ class Reducer:
                 f"{slot.name!r} got a gradient from this rank's rows alone. Call "
                 "engine.backward(loss) in place of loss.backward()."
             )
-        with without_modes():
-            if slot.piece.grad is not None and slot.piece.grad.is_sparse:
-                raise IsotrainError(
-                    f"{slot.name!r} has a sparse gradient, which cannot be summed over ranks or "
-                    "micro-batches. Build its layer with sparse=False."
-                )
-            if slot in self._awaited:
-                self._awaited.pop(slot).discard(slot)
-                while self._queue and not self._queue[0][1]:
+        with without_overrides():
+            is_sparse = (gradient := slot.piece.grad) is not None and gradient.is_sparse
+        if is_sparse:
+            raise IsotrainError(
+                f"{slot.name!r} has a sparse gradient, which cannot be summed over ranks or "
+                "micro-batches. Build its layer with sparse=False."
+            )
+        if slot in self._awaited:
+            self._awaited.pop(slot).discard(slot)
+            while self._queue and not self._queue[0][1]:
+                with without_modes():
                     self._start(self._queue.popleft()[0])
 
     def _sweep(self) -> None:
@@ -365,19 +362,30 @@ class Reducer:
         pending.wait()
         for slot in slots:
             flat = result[slot.within_shard if bucket.shards_gradients else slot.within_bucket]
-            if self._adds_to_earlier and slot in self._earlier:
-                self._add_to_earlier(slot, flat)
-            elif slot in self._summed:
+            if self._adds_to_earlier and self._add_in_place(slot, flat):
+                continue
+            if slot in self._summed:
                 self._summed[slot] += flat
             else:
                 self._summed[slot] = flat
 
-    def _add_to_earlier(self, slot: Slot, flat: Tensor) -> None:
-        earlier = self._earlier[slot]
+    def _add_in_place(self, slot: Slot, flat: Tensor) -> bool:
+        """Add to an earlier gradient, if there is one and it takes no communication."""
+        if (earlier := self._earlier.get(slot)) is None:
+            return False
         if isinstance(earlier, Sharded) and earlier.spread is _gradient_spread(slot):
             earlier.local.add_(flat)
+        elif slot.is_cut or slot.bucket.shards_gradients or isinstance(earlier, Sharded):
+            return False
         else:
-            earlier.add_(_as_gradient(slot, flat))
+            earlier.add_(flat.view(slot.shape))
+        return True
+
+    def _as_gradient(self, slot: Slot, flat: Tensor) -> Tensor:
+        bucket = slot.bucket
+        if slot.is_cut or (bucket.shards_gradients and bucket.is_divided):
+            return Sharded(flat, _gradient_spread(slot))
+        return self._lazy.add(slot, flat) if bucket.shards_gradients else flat.view(slot.shape)
 
     def _join_stages(self) -> None:
         """Every stage learns which gradients exist, and adds up those of weights that it shares."""
@@ -448,34 +456,3 @@ def _by_bucket(slots: Iterable[Slot]) -> list[list[Slot]]:
 
 def _gradient_spread(slot: Slot) -> Spread:
     return slot.divided if slot.bucket.shards_gradients else slot.held
-
-
-def _as_gradient(slot: Slot, flat: Tensor) -> Tensor:
-    if slot.is_cut or slot.bucket.shards_gradients:
-        return Sharded(flat, _gradient_spread(slot))
-    return flat.view(slot.shape)
-
-
-class _Unsummed(Wrapper):
-    """`p.grad` under `no_sync`: using it sums the gradients first."""
-
-    slot: Slot
-    reducer: Reducer
-
-    @classmethod
-    def of(cls, slot: Slot, reducer: Reducer) -> _Unsummed:
-        marker = make_wrapper(cls, slot.shape, slot.dtype, slot.parameter.device)
-        marker.slot, marker.reducer = slot, reducer
-        return marker
-
-    def whole(self) -> Tensor:
-        self.reducer.flush()
-        assert self.slot.parameter.grad is not None
-        return self.slot.parameter.grad
-
-    @classmethod
-    def handle(
-        cls, name: str, func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
-        args, kwargs = tree_map_only(_Unsummed, _Unsummed.whole, (args, kwargs))
-        return func(*args, **kwargs)

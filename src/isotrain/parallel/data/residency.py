@@ -19,6 +19,7 @@ from isotrain.runtime.rollcall import RollCall, Service
 from isotrain.torch_internals import (
     in_backward,
     next_sequence_number,
+    sequence_number,
     without_dispatch_modes,
     without_modes,
 )
@@ -138,22 +139,26 @@ class Residency:
         finally:
             self._release([unit], keep=True)
 
-    def arm(self, nodes: list[tuple[int, Node]]) -> tuple[list[RemovableHandle], list[int]]:
-        """Hook a graph, given sorted, so that each call's units are whole while its nodes run.
+    def arm(self, nodes: list[Node]) -> tuple[list[RemovableHandle], list[int]]:
+        """Hook a graph so that each call's units are whole while its nodes run.
 
         Returns the hooks, and the order of units for the ranks to compare.
         """
-        self._armed, numbers = True, [number for number, _ in nodes]
+        nodes = sorted(nodes, key=sequence_number) if self._calls else []
+        self._armed = True
         handles, order = [], []
         for call in reversed(self._calls if nodes and not self._pinned else []):
-            if call.stop <= numbers[0]:
+            if call.stop <= sequence_number(nodes[0]):
                 break
-            first, end = (bisect.bisect_left(numbers, edge) for edge in (call.start, call.stop))
+            first, end = (
+                bisect.bisect_left(nodes, edge, key=sequence_number)
+                for edge in (call.start, call.stop)
+            )
             if first < end:
                 before = functools.partial(self._before_backward, call.units)
                 after = functools.partial(self._after_backward, call.units)
-                handles.append(nodes[end - 1][1].register_prehook(before))
-                handles.append(nodes[first][1].register_hook(after))
+                handles.append(nodes[end - 1].register_prehook(before))
+                handles.append(nodes[first].register_hook(after))
                 order += [unit.services[0, False] for unit in call.units]
         return handles, order
 
