@@ -1,6 +1,7 @@
 import os
 import random
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -33,6 +34,16 @@ def pytest_configure(config):
     if config.getoption("sim"):
         simcuda.install()
         os.environ.update(simcuda.variables())
+
+
+@pytest.fixture(autouse=True, scope="session")
+def tiny_models_as_large_ones():
+    """As on the ranks, for which `preload` does it."""
+    with (
+        mock.patch("isotrain.kernels.dispatch.LEAST_SIZE", 0),
+        mock.patch("isotrain.parallel.data.slots.LEAST_BYTES", 0),
+    ):
+        yield
 
 
 def pytest_collection_modifyitems(config, items):

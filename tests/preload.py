@@ -18,6 +18,10 @@ for name in (
 ):
     importlib.import_module(name)
 
+# The tests' models are tiny, and are to get the kernels and the buckets that large ones do.
+importlib.import_module("isotrain.kernels.dispatch").LEAST_SIZE = 0
+importlib.import_module("isotrain.parallel.data.slots").LEAST_BYTES = 0
+
 # torch imports much of what fake tensors need on their first use.
 with fake_tensors():
     torch.ones(2, 2).matmul(torch.ones(2, 2)).softmax(0)

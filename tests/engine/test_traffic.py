@@ -138,6 +138,20 @@ def test_gradients_stay_exact_when_optimizers_come_late_and_share_a_bucket():
     assert_same(case, "dp=3")
 
 
+def test_small_blocks_share_one_bucket():
+    def case(engine):
+        with (
+            mock.patch("isotrain.parallel.data.slots.LEAST_BYTES", 2 << 20),
+            mock.patch("isotrain.kernels.dispatch.LEAST_SIZE", 1 << 13),
+            noting_collectives() as log,
+        ):
+            result = language(lambda: llama(4))(engine)
+        assert len(started(log, "reduce_scatter")) in (0, len(result["losses"]))
+        return result
+
+    assert_same(case, "dp=2", "dp=2,zero=0", "tp=2", "dp=2,cp=2", tolerance=1e-5)
+
+
 @pytest.mark.parametrize("layout", ["cp=2", "cp=2,micro=2", "tp=2,sp=true"])
 def test_shared_weights_are_summed_in_one_all_reduce_a_block_during_the_pass(layout):
     def costs(engine, layers):

@@ -2,6 +2,7 @@
 
 import logging
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from isotrain.parallel.tensor import Placed, Placement
 from isotrain.parallel.tensor.grid import Grid
 from isotrain.parallel.tensor.placed import part, place, whole_of
 from isotrain.parallel.tensor.placement import Cut
+from isotrain.parallel.tensor.registry import run_rule
 from isotrain.runtime.job import join
 from isotrain.runtime.mesh import Mesh
 from tests.harness import DEVICE, assert_close, run_ranks
@@ -242,6 +244,34 @@ def test_errors_are_those_of_plain_pytorch():
             x.view(6)
 
     run_ranks(rank, 2)
+
+
+def test_a_call_is_decided_once_and_calls_that_differ_are_not_confused():
+    end = torch.tensor(1, device="cpu")
+    calls = [
+        *(lambda x, n=n: x.long() * n for n in (1, 1.0, True)),
+        *(lambda x, n=n: 1 / (x.detach() * n) for n in (0.0, -0.0)),
+        *(lambda x, n=n: x[n] for n in (1, True, [1], (1,), [1, 2], (1, 2))),
+        *(lambda x, n=n: x[:n] for n in (end, end + 1, np.int64(1), np.int64(2))),
+        *(lambda x, n=n: x.view(n, -1, 4) for n in (np.int64(1), np.int64(3))),
+        *(lambda x, n=n: torch.cat([x, x], n) for n in (0, 1)),
+    ]
+
+    def rank():
+        grid, whole = grid_of("tp=2"), torch.arange(1.0, 13.0, device=DEVICE).view(3, 4)
+        x = by_columns(grid, whole)
+        for call in calls * 2:
+            assert_close(whole_of(call(x)), call(whole))
+        scale = torch.ones(3, 1, device=DEVICE)
+        whole_of(x * scale)
+        whole_of(x * scale.requires_grad_()).sum().backward()
+        assert_close(scale.grad, whole.sum(1, keepdim=True))
+        with mock.patch("isotrain.parallel.tensor.placed.run_rule", wraps=run_rule) as decide:
+            for _ in range(3):
+                torch.cat([-x.view(3, 2, 2).transpose(0, 1)[..., :1].contiguous()] * 2, dim=-1)
+        return decide.call_count
+
+    assert run_ranks(rank, 2) == [6, 6]
 
 
 def test_gathers_without_a_rule_are_reported_once():

@@ -22,6 +22,13 @@ from isotrain.torch_internals import (
 P = ParamSpec("P")
 T = TypeVar("T")
 
+# In elements. On smaller operands, a kernel's Python takes longer than the passes that it saves.
+LEAST_SIZE = 1 << 13
+
+
+def is_tiny(size: int) -> bool:
+    return size < LEAST_SIZE
+
 
 def can_fuse(*operands: object) -> bool:
     """Whether nothing needs to see the single steps of a computation on these operands.

@@ -23,7 +23,7 @@ from isotrain.parallel.data.optimizer import ParallelOptimizer
 from isotrain.parallel.data.reducer import is_stored
 from isotrain.parallel.data.residency import Unit
 from isotrain.parallel.data.rounded import gathers_rounded
-from isotrain.parallel.data.slots import Slot
+from isotrain.parallel.data.slots import Slot, join_small_blocks
 from isotrain.parallel.data.store import from_first_rank
 from isotrain.parallel.expert import ExpertParallel
 from isotrain.parallel.fusion import fuse
@@ -220,7 +220,7 @@ class Parallelism:
 
         def slots_of(parameters: Iterator[nn.Parameter]) -> list[Slot]:
             slots = []
-            for p in {id(p): p for p in parameters if store.slot_of(p) is None}.values():
+            for p in (p for p in parameters if id(p) in names and store.slot_of(p) is None):
                 regions, peers, present = tensor and tensor.regions(p), store.peers, None
                 if experts.holds(p):
                     regions, peers, present = experts.cut(p, width)
@@ -231,14 +231,16 @@ class Parallelism:
                 by_rank = stages.spread(regions, used_by)
                 dtype = halved.get(id(p), p.dtype)
                 where = peers, by_rank, dtype, used_by, present, rounded.get(id(p))
-                slots.append(Slot(names[id(p)], p, *where))
+                slots.append(Slot(names.pop(id(p)), p, *where))
             return slots
 
         outside = (p for module in stages.outside for p in module.parameters(recurse=False))
-        store.add(slots_of(outside), lender=self.pipeline)
+        units = map(slots_of, (outside, *(block.parameters() for block in blocks.values())))
+        first, *others = join_small_blocks(units, mesh.layout)
+        store.add(first, lender=self.pipeline)
         previous: Unit | None = None
-        for block in blocks.values():
-            previous = store.add(slots_of(block.parameters()), previous, self.pipeline) or previous
+        for slots in others:
+            previous = store.add(slots, previous, self.pipeline) or previous
 
     def _follow_rows(self, module: nn.Module, compiles: bool) -> None:
         compiled = compile_forward(module, self.mesh.layout) if compiles else None

@@ -12,7 +12,12 @@ import torch
 
 from isotrain.layout import Layout
 from isotrain.parallel.data.rounded import gathers_rounded
-from isotrain.parallel.data.slots import ALIGNMENT, group_for_buckets, size_of_shard
+from isotrain.parallel.data.slots import (
+    ALIGNMENT,
+    group_for_buckets,
+    join_small_blocks,
+    size_of_shard,
+)
 from isotrain.parallel.plan import Entry
 from isotrain.parallel.tensor.table import Table
 from isotrain.planner.workload import Weight, Workload
@@ -58,7 +63,7 @@ class Division(NamedTuple):
 def buckets_of(workload: Workload, layout: Layout) -> list[list[Bucket]]:
     """For each pipeline rank, those of its first tensor rank, which has the largest pieces."""
     users, table = workload.stages(layout)[1], Table.of(layout)
-    units: dict[str, list[Any]] = {}
+    units: dict[str, list[Any]] = {"": []}
     for weight in (*workload.weights.values(), *workload.others):
         size = weight.size
         if spread := weight.of_experts and layout.ep > 1:
@@ -78,7 +83,8 @@ def buckets_of(workload: Workload, layout: Layout) -> list[list[Bucket]]:
         units.setdefault(weight.block or weight.name.rpartition("/")[0], []).append(slot)
 
     device = torch.device("cuda" if workload.on_gpu else "cpu")
-    buckets = [_bucket(g) for slots in units.values() for g in group_for_buckets(slots, device)]
+    joined = join_small_blocks(units.values(), layout)
+    buckets = [_bucket(g) for slots in joined for g in group_for_buckets(slots, device)]
     return [
         [bucket for bucket in buckets if any(s % layout.pp == rank for s in bucket.stages)]
         for rank in range(layout.pp)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -11,14 +12,17 @@ from torch import Tensor, nn
 from torch.utils.dlpack import from_dlpack
 
 from isotrain.errors import IsotrainError
+from isotrain.layout import Layout
 from isotrain.runtime.group import FINISHED, Group, Pending
 from isotrain.runtime.mesh import DATA_AXES, Mesh
 from isotrain.sharding.regions import Region, region_shape, take, whole_region
 from isotrain.sharding.spread import Spread
-from isotrain.torch_internals import version
+from isotrain.torch_internals import foreach, version
 
 # A bucket's size. Each collective has a fixed cost, which a smaller one would not outweigh.
 _BUCKET_BYTES = {"cpu": 16 << 20, "cuda": 32 << 20}
+# Smaller blocks share their buckets.
+LEAST_BYTES = 2 << 20
 # In elements. Matrix kernels want weights on 16-byte boundaries, and NCCL's want shards there.
 ALIGNMENT = 8
 
@@ -82,6 +86,7 @@ class Slot:
         self.region = self.regions[self.peers.model.index]
         self.piece_shape = (0,) if self.region is None else region_shape(self.region)
         self.size = math.prod(self.piece_shape)
+        self.strides = [math.prod(self.piece_shape[d + 1 :]) for d in range(len(self.piece_shape))]
         self.largest_size = max(
             math.prod(region_shape(r)) for r in {*self.regions} if r is not None
         )
@@ -95,18 +100,18 @@ class Slot:
     def has_gradient(self) -> bool:
         return self.piece.grad is not None or bool(self.terms)
 
-    @property
+    @functools.cached_property
     def own_weights(self) -> Tensor:
         """This rank's elements under `divided`, which the optimizer updates."""
         return self.bucket.own[self.within_shard]
 
-    @property
+    @functools.cached_property
     def within_shard(self) -> slice:
         first = self.offset + self.divided.start - self.bucket.shard_start
         count = self.divided.stop - self.divided.start
         return slice(first, first + count) if count else slice(0, 0)
 
-    @property
+    @functools.cached_property
     def within_bucket(self) -> slice:
         return slice(self.offset, self.offset + self.size)
 
@@ -239,18 +244,35 @@ class Bucket:
             return first.to(self.dtype).contiguous().view(-1)
         if flat is None:
             flat = self.own.new_empty(self.size)
+        targets, sources = [], []
         for slot, gradient in zip(slots, gradients, strict=True):
-            room = flat[slot.within_bucket].view(slot.piece_shape)
+            room = flat.as_strided(slot.piece_shape, slot.strides, slot.offset)
             if gradient is None:
                 room.zero_()
             elif gradient.data_ptr() != room.data_ptr():
-                room.copy_(gradient)
+                targets.append(room)
+                sources.append(gradient)
+        if targets:
+            foreach("copy_")(targets, sources)
         return flat
 
 
 def size_of_shard(elements: int, ranks: int) -> int:
     step = ALIGNMENT if ranks > 1 else 1
     return -(-elements // (ranks * step)) * step
+
+
+def join_small_blocks(blocks: Iterable[list[Slot]], layout: Layout) -> Iterator[list[Slot]]:
+    """Neighbouring blocks share buckets as in DDP, unless the layout works block by block."""
+    least = 0 if layout.pp > 1 or (layout.zero or 0) > 1 else LEAST_BYTES
+    joined, size = list[Slot](), 0
+    for slots in blocks:
+        joined += slots
+        size += sum(slot.largest_size * slot.dtype.itemsize for slot in slots)
+        if size >= least:
+            yield joined
+            joined, size = [], 0
+    yield joined
 
 
 def group_for_buckets(slots: Sequence[Slot], device: torch.device) -> Iterator[list[Slot]]:

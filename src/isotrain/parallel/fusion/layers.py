@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from isotrain import kernels
 from isotrain.kernels.checks import recording_apart
-from isotrain.kernels.dispatch import autocast_dtype
+from isotrain.kernels.dispatch import autocast_dtype, is_tiny
 from isotrain.nn.replacement import Replacement
 from isotrain.parallel.fusion.logits import deferred_logits
 from isotrain.parallel.fusion.probe import Form, Probe, settings
@@ -51,18 +51,20 @@ class _Fused(Replacement):
     def __init__(self, module: nn.Module, kernel: Kernel) -> None:
         super().__init__(module, "fused")
         self._kernel = kernel
+        self._largest = max((p.numel() for p in module.parameters()), default=0)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if (
-            len(args) == 1
-            and not kwargs
-            and isinstance(args[0], Tensor)
-            and kernels.can_fuse(*args)
-        ):
+        result = None
+        if len(args) == 1 and not kwargs and isinstance(args[0], Tensor) and self._gains(args[0]):
             result = self._kernel(self.__self__, args[0])
-            if result is not None:
-                return result
-        return self.__wrapped__(*args, **kwargs)
+        return self.__wrapped__(*args, **kwargs) if result is None else result
+
+    def _gains(self, x: Tensor) -> bool:
+        if torch.compiler.is_compiling():
+            return False
+        if type(x) is Tensor and is_tiny(self._largest) and is_tiny(x.numel()):
+            return False
+        return kernels.can_fuse(x)
 
 
 def _linear(layer: nn.Linear, x: Tensor) -> Tensor:

@@ -71,7 +71,7 @@ class DeferredWeightGradients(TorchFunctionMode):
 never_compile_alone(DeferredWeightGradients.__torch_function__)
 
 
-@dataclass
+@dataclass(eq=False)
 class Deferring:
     """One of `PRODUCTS`, whose backward pass gives `postpone` its weight and the work for that."""
 

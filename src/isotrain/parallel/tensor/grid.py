@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import logging
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -38,6 +38,8 @@ class Grid:
         self.gathers: Counter[str] = Counter()
         # The last inputs of linear layers, for the layers beside them to share.
         self.recent_inputs: deque[Any] = deque(maxlen=2)
+        # The `LocalCall` that each signature of a call has led to.
+        self.local_calls: dict[Hashable, Any] = {}
         # Stands in for `move` on the copy of the grid that the compiler works with.
         self.traced_move: Callable[..., torch.Tensor] | None = None
         wide = [axis for axis, size in enumerate(self.sizes) if size > 1]

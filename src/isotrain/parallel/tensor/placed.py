@@ -2,49 +2,33 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
 import weakref
-from collections.abc import Callable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from isotrain.errors import IsotrainError
 from isotrain.parallel.tensor.grid import Grid
-from isotrain.parallel.tensor.placement import Axes, Placement
+from isotrain.parallel.tensor.placement import Axes, Cut, Placement, remembered
+from isotrain.parallel.tensor.registry import Call, LocalCall, run_rule
 from isotrain.parallel.tensor.transfer import move
-from isotrain.sharding.wrapper import Function, Wrapper, is_pointwise
-from isotrain.torch_internals import make_wrapper, tree_leaves, tree_map_only, without_overrides
+from isotrain.sharding.wrapper import OWN, Function, Wrapper, operation_name
+from isotrain.torch_internals import (
+    direct_apply,
+    make_wrapper,
+    never_compile_alone,
+    tree_leaves,
+    tree_map_only,
+    without_overrides,
+)
 
-Rule = TypeVar("Rule", bound=Function)
-
-
-class Call(NamedTuple):
-    """The operation that a rule is asked to run."""
-
-    name: str
-    func: Function
-    grid: Grid
-
-
-_RULES: dict[str, tuple[Function, bool]] = {}
-
-
-def rule(names: str, unary: bool = False) -> Callable[[Rule], Rule]:
-    """Register `function(call, *args, **kwargs)` for operations; `unary`: on one tensor only.
-
-    A call that the signature does not take, or for which the rule returns `NotImplemented`, runs
-    on whole tensors instead.
-    """
-
-    def register(function: Rule) -> Rule:
-        _RULES.update(dict.fromkeys(names.split(), (function, unary)))
-        return function
-
-    return register
+_MOST_REMEMBERED = 4096
+_SCALARS = frozenset({bool, float, str, type(None), type(...), torch.dtype, torch.memory_format})
+_grad_fn, _requires_grad = Tensor.grad_fn.__get__, Tensor.requires_grad.__get__  # type: ignore[union-attr, attr-defined]
 
 
 class Placed(Wrapper):
@@ -58,27 +42,25 @@ class Placed(Wrapper):
     grid: Grid
     placement: Placement
     _local: Tensor
-    _node: Any
-    _aliases: _Aliases | None
+    _node: Any = None
+    _aliases: _Aliases | None = None
 
     @staticmethod
     def __new__(cls: type[Placed], local: Tensor, placement: Placement, grid: Grid) -> Placed:
         tensor = make_wrapper(cls, placement.shape, local.dtype, local.device)
-        tensor.grid, tensor.placement = grid, placement
-        tensor._local, tensor._node, tensor._aliases = local, None, None
+        tensor.grid, tensor.placement, tensor._local = grid, placement, local
         return tensor
 
     @property
     def local(self) -> Tensor:
         with without_overrides():
-            if not self.requires_grad or not torch.is_grad_enabled():
-                return self._local
-            if self.grad_fn is None:
+            node = _grad_fn(self)
+            if node is None and _requires_grad(self) and torch.is_grad_enabled():
                 leaf: Tensor = _Unwrap.apply(self)  # type: ignore[no-untyped-call]
                 return leaf
-            if self.grad_fn is not self._node:
+            if node is not self._node and node is not None and torch.is_grad_enabled():
                 # A custom autograd function has made this, so the history is the wrapper's.
-                self._local, self._node = _Unwrap.apply(self), self.grad_fn  # type: ignore[no-untyped-call]
+                self._local, self._node = _Unwrap.apply(self), node  # type: ignore[no-untyped-call]
         return self._local
 
     @property
@@ -140,6 +122,8 @@ class Placed(Wrapper):
     ) -> Any:
         if func is torch.autograd.grad:  # It has the same name as the attribute.
             return cls.handle("autograd_grad", func, args, kwargs or {})
+        if len(types) == 1 and (name := operation_name(func)) not in OWN and not is_compiling():
+            return _dispatch(name, func, args, kwargs or {})
         return super().__torch_function__(func, types, args, kwargs)
 
     @classmethod
@@ -157,18 +141,7 @@ class Placed(Wrapper):
     def handle(
         cls, name: str, func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        first = args[0] if args else None
-        if not isinstance(first, Placed):
-            first = next((arg for arg in args if isinstance(arg, Placed)), None)
-        if first is None:
-            first = next(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Placed))
-        call = Call(name, func, first.grid)
-        function, unary = _rule_for(name, len(args), tuple(kwargs))
-        if function is not None and not (unary and _has_other_tensors(first, args, kwargs)):
-            result = function(call, *args, **kwargs)
-            if result is not NotImplemented:
-                return result
-        return _on_whole(call, args, kwargs)
+        return _dispatch(name, func, args, kwargs)
 
     def _share(self) -> _Aliases:
         if self._aliases is None:
@@ -179,6 +152,64 @@ class Placed(Wrapper):
         self.grid.stay_eager()
         loan = _Loan(self.local, self.placement, copy, placement, copy._version)
         self._share().loans.append(loan)
+
+
+never_compile_alone(Placed.__torch_function__)
+
+
+def _dispatch(name: str, func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run an operation as it was decided before, or by its rule, or on all-gathered tensors."""
+    tensors: list[Any] = []
+    key = func, _signature(args, tensors), _signature(kwargs.items(), tensors) if kwargs else ()
+    for first in tensors:
+        if isinstance(first, Placed):
+            break
+    else:
+        first = next(x for x in tree_leaves((args, kwargs)) if isinstance(x, Placed))
+    grid = first.grid
+    if (found := grid.local_calls.get(key)) is None:
+        found = run_rule(call := Call(name, func, grid), first, args, kwargs)
+        if type(found) is not LocalCall:
+            return _on_whole(call, args, kwargs) if found is NotImplemented else found
+        if len(grid.local_calls) > _MOST_REMEMBERED:
+            grid.local_calls.clear()
+        if not any(x is None for x in tensors) and not (found.is_view and tensors[1:]):
+            grid.local_calls[key] = found
+    run, placement, is_view = found
+    if is_view:
+        return first.view_of(run(first.local), placement)
+    return place_results(grid, run(*[local_of(x) for x in tensors if x is not None]), placement)
+
+
+def _signature(values: Iterable[Any], tensors: list[Tensor | None]) -> Hashable:
+    """All that a rule may go by. `tensors` gets the tensors, and None for an unknown value."""
+    key: list[Any] = []
+    for value in values:
+        if (kind := type(value)) is Placed:
+            tensors.append(value)
+            key.append(value.placement)
+        elif kind is int:
+            key.append(value)
+        elif kind in (tuple, list, torch.Size):
+            key += kind, _signature(value, tensors)
+        elif kind is slice:
+            key += kind, _signature((value.start, value.stop, value.step), tensors)
+        elif kind in _SCALARS:
+            # Unlike the values, their texts tell 1 from 1.0 and True, and 0.0 from -0.0.
+            key.append(repr(value))
+        elif isinstance(value, Tensor):
+            tensors.append(value)
+            key += kind, placement_of(value), value.requires_grad
+        else:
+            tensors.append(None)
+            key.append(kind)
+    return tuple(key)
+
+
+def place_results(grid: Grid, result: Any, placement: Placement) -> Any:
+    if isinstance(result, Tensor):
+        return place(grid, result, placement)
+    return tree_map_only(Tensor, lambda local: place(grid, local, placement), result)
 
 
 def place(grid: Grid, local: Tensor, placement: Placement) -> Tensor:
@@ -193,8 +224,8 @@ def wrap(grid: Grid, local: Tensor, placement: Placement) -> Placed:
     if not torch.is_grad_enabled():
         return Placed(local.detach(), placement, grid)
     with without_overrides():
-        placed: Placed = _Wrap.apply(local, (placement, grid))  # type: ignore[no-untyped-call]
-        placed._node = placed.grad_fn
+        placed: Placed = _wrap(local, (placement, grid))
+        placed._node = _grad_fn(placed)
     return placed
 
 
@@ -208,9 +239,27 @@ def local_of(tensor: Tensor) -> Tensor:
 
 def part(grid: Grid, tensor: Tensor, target: Placement, working: Axes = ()) -> Tensor:
     """This rank's elements of any tensor under `target`, for work that differs along `working`."""
-    held = target.axes
-    shared = tuple(axis for axis in working if axis not in held)
+    shared = _copied_along(target.cuts, working) if working else ()
+    if not shared and isinstance(tensor, Placed) and tensor.placement.cuts == target.cuts:
+        return tensor.local
     return move(grid, local_of(tensor), placement_of(tensor), target, (), shared)
+
+
+def stay_put(tensors: Iterable[Tensor], targets: Iterable[Placement], working: Axes = ()) -> bool:
+    """Whether `part` would give each tensor's local shard as it is, with gradients on or off."""
+    return all(
+        placement_of(tensor).cuts == target.cuts
+        and not (
+            _copied_along(target.cuts, working)
+            and (isinstance(tensor, Placed) or tensor.requires_grad)
+        )
+        for tensor, target in zip(tensors, targets, strict=True)
+    )
+
+
+@remembered
+def _copied_along(cuts: tuple[Cut, ...], axes: Axes) -> Axes:
+    return tuple(axis for axis in axes if all(cut.axis != axis for cut in cuts))
 
 
 def summed_to(
@@ -236,6 +285,9 @@ class _Wrap(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:
         placement, grid = ctx.where
         return None if gradient is None else part(grid, gradient, placement), None
+
+
+_wrap = direct_apply(_Wrap)
 
 
 class _Rewrap(torch.autograd.Function):
@@ -304,24 +356,6 @@ class _Aliases:
                 if member.grad_fn is member._node:
                     _Rewrap.apply(member, member._local)  # type: ignore[no-untyped-call]
                     member._node = member.grad_fn
-
-
-@functools.lru_cache(maxsize=1024)
-def _rule_for(name: str, count: int, keywords: tuple[str, ...]) -> tuple[Function | None, bool]:
-    found = _RULES.get(name) or (_RULES["pointwise"] if is_pointwise(name) else None)
-    if found is None or "out" in keywords:
-        return None, False
-    try:
-        inspect.signature(found[0]).bind(*range(count + 1), **dict.fromkeys(keywords))
-    except TypeError:
-        return None, False
-    return found
-
-
-def _has_other_tensors(first: Placed, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    if not args or args[0] is not first:
-        return True
-    return any(isinstance(value, Tensor) for value in (*args[1:], *kwargs.values()))
 
 
 def _on_whole(call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -21,7 +21,7 @@ from isotrain.parallel.tensor.placement import (
     spans,
 )
 from isotrain.sharding.regions import take
-from isotrain.torch_internals import is_whole_pass
+from isotrain.torch_internals import direct_apply, is_whole_pass
 
 
 def move(
@@ -43,7 +43,7 @@ def move(
         return grid.traced_move(local, source, target, summed, shared)
     if not tracked:
         return transfer(grid, local, source, target, summed)
-    moved: Tensor = _Move.apply(local, (grid, source, target, summed, shared))  # type: ignore[no-untyped-call]
+    moved: Tensor = _move(local, (grid, source, target, summed, shared))
     return moved
 
 
@@ -67,12 +67,17 @@ class _Move(torch.autograd.Function):
         return move(grid, gradient, target, source, shared, summed), None
 
 
+_move = direct_apply(_Move)
+
+
 def transfer(
     grid: Grid, local: Tensor, source: Placement, target: Placement, summed: Axes = ()
 ) -> Tensor:
     """This rank's part under `target`. Along `summed`, the ranks' `local` are terms of a sum."""
     if source.cuts == target.cuts and not summed:
         return local
+    if source.cuts == target.cuts and not any(cut.axis in summed for cut in target.cuts):
+        return _all_reduce(grid, local, tuple(sorted(summed)))
     route = _route(source, target, summed, grid.sizes, grid.rank, local.device)
     if route.reduce_first:
         local = _all_reduce(grid, local, route.reduced)

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from isotrain.parallel.context import Ring, ring_attention
-from isotrain.parallel.tensor.placed import Call, part, place, placement_of, rule
+from isotrain.parallel.tensor.placed import part, place, placement_of
 from isotrain.parallel.tensor.placement import (
     Axes,
     Cut,
@@ -20,6 +20,7 @@ from isotrain.parallel.tensor.placement import (
     remembered,
     spans,
 )
+from isotrain.parallel.tensor.registry import Call, rule
 from isotrain.sharding.regions import Spans
 
 

@@ -9,16 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from isotrain.parallel.tensor.placed import (
-    Call,
-    Placed,
-    local_of,
-    part,
-    place,
-    placement_of,
-    rule,
-    whole_of,
-)
+from isotrain.parallel.tensor.placed import Placed, local_of, part, place, placement_of, whole_of
+from isotrain.parallel.tensor.registry import Call, rule
 from isotrain.torch_internals import without_subclasses
 
 

@@ -3,21 +3,36 @@
 from __future__ import annotations
 
 import math
+from operator import methodcaller
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from isotrain.errors import IsotrainError
-from isotrain.parallel.tensor.placed import Call, Placed, local_of, part, place, placement_of, rule
+from isotrain.parallel.tensor.placed import (
+    Placed,
+    local_of,
+    part,
+    place_results,
+    placement_of,
+    stay_put,
+)
 from isotrain.parallel.tensor.placement import Alignment, Placement, align, remembered
+from isotrain.parallel.tensor.registry import Call, LocalCall, rule
 from isotrain.runtime.lines import user_line
+
+_TENSOR = object()
 
 
 @rule("""pointwise clone gelu silu silu_ mish relu6 leaky_relu leaky_relu_ elu selu celu softplus
     softsign hardtanh hardswish hardsigmoid log_sigmoid tanhshrink masked_fill masked_fill_ rsub
     true_divide negative zero_ fill_ copy_ zeros_like ones_like empty_like full_like""")
 def pointwise(call: Call, *args: Any, **kwargs: Any) -> Any:
+    return _pointwise(call, args, kwargs, may_remember=True)
+
+
+def _pointwise(call: Call, args: Any, kwargs: dict[str, Any], may_remember: bool = False) -> Any:
     if call.name == "where" and len(args) + len(kwargs) == 1:
         return NotImplemented
     if kwargs.get("device") is not None or kwargs.get("requires_grad"):
@@ -28,21 +43,21 @@ def pointwise(call: Call, *args: Any, **kwargs: Any) -> Any:
     if in_place and not isinstance(written, Placed):
         return NotImplemented
     alignment = _broadcast(tuple(map(placement_of, tensors)), in_place)
-    parts = (
-        part(call.grid, tensor, target, alignment.axes)
-        for tensor, target in zip(tensors, alignment.operands, strict=True)
-    )
-    result = call.func(
-        *[next(parts) if isinstance(value, Tensor) else value for value in args],
-        **{key: next(parts) if isinstance(v, Tensor) else v for key, v in kwargs.items()},
-    )
+    func, count, names = call.func, len(args), tuple(kwargs)
+    values = [_TENSOR if isinstance(x, Tensor) else x for x in (*args, *kwargs.values())]
+
+    def run(*shards: Tensor) -> Any:
+        found = iter(shards)
+        filled = [next(found) if value is _TENSOR else value for value in values]
+        return func(*filled[:count], **dict(zip(names, filled[count:], strict=True)))
+
+    if may_remember and not in_place and stay_put(tensors, alignment.operands, alignment.axes):
+        return LocalCall(func if len(tensors) == count and not names else run, alignment.result)
+    pairs = zip(tensors, alignment.operands, strict=True)
+    result = run(*[part(call.grid, tensor, target, alignment.axes) for tensor, target in pairs])
     if in_place and isinstance(written, Placed):
         return written.changed()
-    if isinstance(result, tuple):
-        return type(result)([place(call.grid, item, alignment.result) for item in result])
-    if not isinstance(result, Tensor):
-        return result
-    return place(call.grid, result, alignment.result)
+    return place_results(call.grid, result, alignment.result)
 
 
 @remembered
@@ -70,8 +85,8 @@ def cast(call: Call, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
 
 
 @rule("contiguous", unary=True)
-def contiguous(call: Call, tensor: Placed, *args: Any, **kwargs: Any) -> Tensor:
-    return tensor.view_of(call.func(tensor.local, *args, **kwargs), tensor.placement)
+def contiguous(call: Call, tensor: Placed, *args: Any, **kwargs: Any) -> LocalCall:
+    return LocalCall(methodcaller("contiguous", *args, **kwargs), tensor.placement, is_view=True)
 
 
 @rule("new new_empty new_zeros new_ones new_full new_tensor new_empty_strided")
@@ -113,4 +128,4 @@ def random(call: Call, tensor: Placed, *args: Any, **kwargs: Any) -> Any:
     if kwargs.get("generator") is not None:
         return NotImplemented
     with call.grid.own_random(tensor.placement.axes):
-        return pointwise(call, tensor, *args, **kwargs)
+        return _pointwise(call, (tensor, *args), kwargs)

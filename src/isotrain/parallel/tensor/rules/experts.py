@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from isotrain.parallel.tensor.placed import Call, part, placement_of, rule, summed_to, whole_of
+from isotrain.parallel.tensor.placed import part, placement_of, summed_to, whole_of
 from isotrain.parallel.tensor.placement import Placement
+from isotrain.parallel.tensor.registry import Call, rule
 
 
 @rule("run_experts")

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import itertools
+from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from isotrain.parallel.tensor.placed import Call, Placed, place, rule
+from isotrain.parallel.tensor.placed import Placed, place
 from isotrain.parallel.tensor.placement import Coordinates, Cut, Placement, remembered
+from isotrain.parallel.tensor.registry import Call, LocalCall, rule
 from isotrain.parallel.tensor.rules.shapes import outline
 
 # A slice's start, stop and step. Slices themselves cannot be hashed before Python 3.12.
@@ -32,12 +34,12 @@ def getitem(call: Call, tensor: Tensor, index: Any) -> Any:
         return NotImplemented
     if not fetched:
         local_index, target = _indexed(tensor.placement, items, call.grid.rank)
-        return tensor.view_of(tensor.local[local_index], target)
+        return LocalCall(itemgetter(local_index), target, is_view=True)
     box = tuple(
         slice(entry, entry + 1) if dim in fetched else slice(None)
         for dim, entry in enumerate(entries)
     )
-    strip = getitem(call, tensor, box)
+    strip: Any = tensor[box]
     dims = itertools.count()
     rest = tuple(
         None if item is None else 0 if next(dims) in fetched else _as_index(item) for item in items

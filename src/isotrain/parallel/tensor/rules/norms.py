@@ -11,8 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from isotrain.parallel.first_order import first_order
-from isotrain.parallel.tensor.placed import Call, part, place, placement_of, rule
+from isotrain.parallel.tensor.placed import part, place, placement_of
 from isotrain.parallel.tensor.placement import Placement
+from isotrain.parallel.tensor.registry import Call, rule
 from isotrain.parallel.tensor.rules.reductions import wide
 from isotrain.runtime.group import Group
 

@@ -5,18 +5,22 @@ from __future__ import annotations
 import re
 import weakref
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from isotrain import kernels
+from isotrain.kernels.dispatch import is_tiny
 from isotrain.parallel.first_order import first_order
 from isotrain.parallel.pipeline.deferred import Deferring
 from isotrain.parallel.tensor.grid import Grid
-from isotrain.parallel.tensor.placed import Call, local_of, part, placement_of, rule, summed_to
+from isotrain.parallel.tensor.placed import local_of, part, placement_of, summed_to
 from isotrain.parallel.tensor.placement import Alignment, Axes, Placement, align, remembered
+from isotrain.parallel.tensor.registry import Call, rule
 from isotrain.parallel.tensor.table import Table
 from isotrain.parallel.tensor.transfer import move, transfer
 
@@ -33,6 +37,8 @@ class _Scheme(NamedTuple):
     result: Placement
     axes: Axes
     summed: Axes
+    # Whether the input or the weight is all-gathered for the product.
+    gathers: bool
 
 
 @remembered
@@ -54,7 +60,12 @@ def _scheme(table: Table, given: Placement, stored: Placement) -> _Scheme:
         table.scattered(product, tuple(cut.axis for cut in split_inputs)),
         tuple(sorted({*tokens.axes, *weight.axes})),
         tuple(cut.axis for cut in weight.on(1)),
+        _gathers(given, tokens) or _gathers(stored, weight),
     )
+
+
+def _gathers(stored: Placement, used: Placement) -> bool:
+    return not set(stored.axes) <= set(used.axes)
 
 
 @rule("linear")
@@ -68,16 +79,17 @@ def linear(call: Call, input: Tensor, weight: Tensor, bias: Tensor | None = None
     scheme = _scheme(grid.table, given, stored)
     inputs, input_source = _shared_input(grid, input, scheme)
     postpone = _postponing(call, inputs, weight, scheme)
-    with torch.set_grad_enabled(torch.is_grad_enabled() and postpone is None):
+    with nullcontext() if postpone is None else torch.no_grad():
         weights = part(grid, weight, scheme.weight, scheme.axes)
     biases = None if bias is None or scheme.summed else part(grid, bias, scheme.bias, scheme.axes)
-    weight_source = _Source(grid, stored, scheme.weight)
-    if torch.is_grad_enabled() and (postpone or input_source.gathers or weight_source.gathers):
+    if torch.is_grad_enabled() and (postpone or scheme.gathers):
+        weight_source = _Source(grid, stored, scheme.weight)
         kept = input_source.keep(input, inputs), weight_source.keep(weight, weights)
         how = kept, (input_source, weight_source), postpone
         local = _Linear.apply(inputs, weights.detach() if postpone else weights, biases, *how)  # type: ignore[no-untyped-call]
     else:
-        local = kernels.linear(inputs, weights, biases)
+        is_small = is_tiny(inputs.numel()) and is_tiny(weights.numel())
+        local = (F.linear if is_small else kernels.linear)(inputs, weights, biases)
     result = summed_to(grid, local, scheme.product, scheme.summed, scheme.result)
     return result + bias.to(result.dtype) if bias is not None and scheme.summed else result
 
@@ -113,7 +125,7 @@ class _Source:
 
     @property
     def gathers(self) -> bool:
-        return not set(self.stored.axes) <= set(self.used.axes)
+        return _gathers(self.stored, self.used)
 
     def keep(self, stored: Tensor, used: Tensor) -> Tensor:
         return (local_of(stored) if self.gathers else used).detach()

@@ -9,15 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from isotrain.parallel.tensor.placed import (
-    Call,
-    Placed,
-    part,
-    place,
-    rule,
-    summed_to,
-)
+from isotrain.parallel.tensor.placed import Placed, part, place, summed_to
 from isotrain.parallel.tensor.placement import Placement, remembered
+from isotrain.parallel.tensor.registry import Call, rule
 
 Dims = int | Sequence[int] | None
 

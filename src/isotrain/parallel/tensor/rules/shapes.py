@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from isotrain.parallel.tensor.placed import Call, Placed, local_of, part, place, placement_of, rule
+from isotrain.parallel.tensor.placed import Placed, local_of, part, place, placement_of, stay_put
 from isotrain.parallel.tensor.placement import (
     Cut,
     Placement,
@@ -18,6 +19,7 @@ from isotrain.parallel.tensor.placement import (
     remembered,
     reshaped,
 )
+from isotrain.parallel.tensor.registry import Call, LocalCall, rule
 
 
 def outline(tensor: Placed) -> Tensor:
@@ -30,14 +32,14 @@ def reshape(call: Call, tensor: Placed, *args: Any, **kwargs: Any) -> Any:
     if any(isinstance(value, torch.dtype) for value in (*args, *kwargs.values())):
         return NotImplemented
     target = reshaped(tensor.placement, tuple(call.func(outline(tensor), *args, **kwargs).shape))
-    source: Tensor = tensor
-    if len(target.cuts) < len(tensor.placement.cuts):
-        lost = set(tensor.placement.axes) - set(target.axes)
-        # A single key head is meant to reach every rank.
-        if any(cut.axis in lost and len(cut.array) > 1 for cut in tensor.placement.cuts):
-            call.grid.report_gather(call.name, tensor.placement.shape)
-        source = tensor.view_under(tensor.placement.without(lost))
-    return tensor.view_of(local_of(source).reshape(local_shape(target, call.grid.rank)), target)
+    run = methodcaller("reshape", local_shape(target, call.grid.rank))
+    if len(target.cuts) == len(tensor.placement.cuts):
+        return LocalCall(run, target, is_view=True)
+    lost = set(tensor.placement.axes) - set(target.axes)
+    # A single key head is meant to reach every rank.
+    if any(cut.axis in lost and len(cut.array) > 1 for cut in tensor.placement.cuts):
+        call.grid.report_gather(call.name, tensor.placement.shape)
+    return tensor.view_of(run(tensor.view_under(tensor.placement.without(lost)).local), target)
 
 
 @rule("view_as reshape_as expand_as")
@@ -47,7 +49,7 @@ def shape_as(call: Call, tensor: Tensor, other: Tensor) -> Tensor:
 
 
 @rule("transpose permute t T mT swapaxes swapdims movedim moveaxis", unary=True)
-def permute(call: Call, tensor: Placed, *args: Any, **kwargs: Any) -> Tensor:
+def permute(call: Call, tensor: Placed, *args: Any, **kwargs: Any) -> LocalCall:
     shape, cuts, _ = tensor.placement
     # Each dimension's stride is its number, which shows where it goes.
     numbered = torch.empty_strided(shape, tuple(range(len(shape))), device="meta")
@@ -55,7 +57,7 @@ def permute(call: Call, tensor: Placed, *args: Any, **kwargs: Any) -> Tensor:
     target = Placement(
         tuple(shape[dim] for dim in order), tuple(cut.at(order.index(cut.dim)) for cut in cuts)
     )
-    return tensor.view_of(tensor.local.permute(order), target)
+    return LocalCall(methodcaller("permute", order), target, is_view=True)
 
 
 @rule("expand broadcast_to", unary=True)
@@ -111,6 +113,8 @@ def cat(call: Call, tensors: Sequence[Tensor], dim: int = 0, axis: int | None = 
     if len({tensor.ndim for tensor in tensors}) != 1:
         return NotImplemented
     operands, target = _joined(tuple(map(placement_of, tensors)), dim % tensors[0].ndim)
+    if type(dim) is int and not placeholders and stay_put(tensors, operands):
+        return LocalCall(lambda *shards: torch.cat(shards, dim), target)
     parts = [part(call.grid, t, operand) for t, operand in zip(tensors, operands, strict=True)]
     return place(call.grid, torch.cat(parts + [local_of(t) for t in placeholders], dim), target)
 

@@ -10,17 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from isotrain.parallel.first_order import first_order
-from isotrain.parallel.tensor.placed import (
-    Call,
-    Placed,
-    part,
-    place,
-    placement_of,
-    rule,
-    summed_to,
-    whole_of,
-)
+from isotrain.parallel.tensor.placed import Placed, part, place, placement_of, summed_to, whole_of
 from isotrain.parallel.tensor.placement import Coordinates, Placement, local_shape, remembered
+from isotrain.parallel.tensor.registry import Call, rule
 from isotrain.parallel.tensor.rules.reductions import wide
 from isotrain.runtime.group import Group
 
