@@ -7,8 +7,9 @@ from pathlib import Path
 from steps import RACES
 
 HERE = Path(__file__).parent
+OTHERS = ("host.py", "fused.py", "startup.py", "checkpoint.py")
 
 subprocess.run([sys.executable, HERE / "steps.py", *sys.argv[1:]], check=True)
-for name in () if RACES.keys() & sys.argv[1:] else ("fused.py", "startup.py", "checkpoint.py"):
+for name in () if RACES.keys() & sys.argv[1:] else OTHERS:
     print(flush=True)
     subprocess.run([sys.executable, HERE / name], check=True)

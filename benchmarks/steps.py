@@ -39,6 +39,8 @@ RACES = {
     "small-zero3": [("small", name) for name in ("zero=3", "fsdp2", "deepspeed")],
     "small-tp": [("small", name) for name in ("tp=2", "torch_tp")],
     "small-pp": [("small", name) for name in ("pp=2,micro=4", "torch_pp")],
+    "tiny": [("tiny", name) for name in ("dp=2", "ddp")],
+    "tiny-zero3": [("tiny", name) for name in ("zero=3", "fsdp2")],
     "long": [("long", name) for name in ("dp=2", "cp=2", "ddp")],
     "scaling": [(name, "dp=2") for name in ("small", "small-10x-batch", "small-10x-depth")],
 }
@@ -147,11 +149,11 @@ def race(name, turns):
         share = statistics.median(
             limit / own for limit, own in zip(limits[WARM_UP:], seconds, strict=True)
         )
-        cells = [contender.workload, contender.label, f"{statistics.median(seconds):.2f}"]
+        cells = [contender.workload, contender.label, f"{statistics.median(seconds):.3f}"]
         cells += ["1" if contender is base else spread(relative, ".2f"), f"{peak / 1e6:,.0f}"]
         cells += [f"{share:.0%}" if same_work else "", f"{contender.loss:.4f}"]
         print("|", " | ".join(cells), "|", flush=True)
-        print("  each turn:", *(f"{s:.2f}" for s in contender.seconds), file=sys.stderr)
+        print("  each turn:", *(f"{s:.3f}" for s in contender.seconds), file=sys.stderr)
         if contender.name in PEERS:
             ratios[f"{base.workload}, {base.name}: against {contender.label}"] = statistics.median(
                 relative

@@ -9,6 +9,7 @@ class Workload:
     length: int
     layers: int | None = 6  # None stands for SmolLM2-135M
     steps_a_turn: int = 1
+    width: int = 256
 
     def model(self):
         import torch
@@ -17,7 +18,8 @@ class Workload:
         if self.layers is None:
             name = "HuggingFaceTB/SmolLM2-135M"
             return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-        sizes = {"hidden_size": 256, "intermediate_size": 768, "vocab_size": 8192}
+        width = self.width
+        sizes = {"hidden_size": width, "intermediate_size": 3 * width, "vocab_size": 32 * width}
         config = LlamaConfig(**sizes, num_hidden_layers=self.layers, num_attention_heads=4)
         return AutoModelForCausalLM.from_config(config)
 
@@ -33,6 +35,8 @@ class Workload:
 WORKLOADS = {
     "finetune": Workload(4, 128, layers=None),
     "small": Workload(8, 128, steps_a_turn=2),
+    # So little arithmetic that the host's time is all there is, as beside a fast GPU.
+    "tiny": Workload(4, 8, layers=24, steps_a_turn=10, width=16),
     "long": Workload(2, 2048),
     "small-10x-batch": Workload(80, 128),
     "small-10x-depth": Workload(8, 128, layers=60),
