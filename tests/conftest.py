@@ -41,7 +41,7 @@ def tiny_models_as_large_ones():
     """As on the ranks, for which `preload` does it."""
     with (
         mock.patch("isotrain.kernels.dispatch.LEAST_SIZE", 0),
-        mock.patch("isotrain.parallel.data.slots.LEAST_BYTES", 0),
+        mock.patch("isotrain.parallel.data.buckets.LEAST_BYTES", 0),
     ):
         yield
 

@@ -20,7 +20,7 @@ for name in (
 
 # The tests' models are tiny, and are to get the kernels and the buckets that large ones do.
 importlib.import_module("isotrain.kernels.dispatch").LEAST_SIZE = 0
-importlib.import_module("isotrain.parallel.data.slots").LEAST_BYTES = 0
+importlib.import_module("isotrain.parallel.data.buckets").LEAST_BYTES = 0
 
 # torch imports much of what fake tensors need on their first use.
 with fake_tensors():

@@ -12,7 +12,7 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from isotrain import models
-from isotrain.parallel.data import portions
+from isotrain.parallel.data import overlapped_step
 from isotrain.runtime.group import Group
 from tests.cases import (
     classify,
@@ -141,7 +141,7 @@ def test_gradients_stay_exact_when_optimizers_come_late_and_share_a_bucket():
 def test_small_blocks_share_one_bucket():
     def case(engine):
         with (
-            mock.patch("isotrain.parallel.data.slots.LEAST_BYTES", 2 << 20),
+            mock.patch("isotrain.parallel.data.buckets.LEAST_BYTES", 2 << 20),
             mock.patch("isotrain.kernels.dispatch.LEAST_SIZE", 1 << 13),
             noting_collectives() as log,
         ):
@@ -342,7 +342,7 @@ def test_the_gather_after_the_update_and_the_replicas_sum_overlap_with_computing
 
 def test_float32_weights_are_gathered_while_later_ones_are_updated():
     def case(engine):
-        portions.LEAST_BYTES = 1
+        overlapped_step.LEAST_BYTES = 1
         model = stack(8).double()
         groups = [
             {"params": model[::2].parameters(), "lr": 0.1},
@@ -397,6 +397,6 @@ def test_saving_takes_one_collective_for_each_cut_of_a_weight(layout, most, tmp_
         assert 0 < len(started(log)) <= most * len(expected)
         # The first rank's weights are everyone's.
         assert_close(weights(model), engine.mesh.host_world.broadcast_object(expected), 0)
-        return {p.slot.bucket.own.nbytes % 16 for p in model.parameters()}
+        return {p.record.bucket.shard.nbytes % 16 for p in model.parameters()}
 
     assert all(remainders == {0} for remainders in run_engine(case, layout))

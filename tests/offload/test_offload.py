@@ -11,7 +11,7 @@ import torch
 from torch import nn, optim
 
 from isotrain import Engine, InputError, IsotrainError
-from isotrain.parallel.data import offload, shelves
+from isotrain.parallel.data import offload, offload_buffers
 from isotrain.parallel.data import optimizer as stepping
 from tests.cases import classify, language, mlp, table, training
 from tests.harness import (
@@ -39,7 +39,7 @@ OPTIMIZERS = {
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("ISOTRAIN_OFFLOAD_DIR", str(tmp_path / "state"))
     monkeypatch.setattr(offload, "PORTION", 64)
-    monkeypatch.setattr(shelves, "_WINDOW", 4096)
+    monkeypatch.setattr(offload_buffers, "_WINDOW", 4096)
     return tmp_path / "state"
 
 
@@ -67,7 +67,9 @@ def test_host_memory_goes_through_the_same_portions(monkeypatch):
     assert_close(expected, case(PlainPyTorch()))
     assert_close(case(Engine("offload=disk")), expected, 0)
     # What a GPU job gets for offload=cpu.
-    monkeypatch.setattr(stepping, "shelf_for", lambda _, device: shelves.Shelf(device))
+    monkeypatch.setattr(
+        stepping, "offload_buffer_for", lambda _, device: offload_buffers.OffloadBuffer(device)
+    )
     assert_close(case(Engine("offload=cpu")), expected, 0)
 
 

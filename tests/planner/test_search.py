@@ -62,7 +62,7 @@ def test_no_micro_batches_for_a_model_that_needs_the_whole_batch():
 
 @pytest.mark.quick
 def test_a_group_is_timed_on_the_link_that_it_crosses():
-    h100, sizes = PRESETS["h100"], {"pp": 2, "fold": 4, "tp0": 4}
+    h100, sizes = PRESETS["h100"], {"pp": 2, "shard": 4, "tp0": 4}
     found = [group_size(sizes, (axis,), h100.ranks_per_host) for axis in sizes]
     assert found == [(2, 1), (4, 2), (4, 4)]
     across, mixed, inside = (h100.link_seconds("all_gather", 1e9, *group) for group in found)

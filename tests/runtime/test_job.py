@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from isotrain import InputError, IsotrainError, Layout, environment
 from isotrain.environment import Membership
-from isotrain.runtime import meeting
+from isotrain.runtime import rendezvous
 from isotrain.runtime.job import join
 from isotrain.runtime.mesh import Mesh
 from isotrain.runtime.transport import transport_of
@@ -78,13 +78,13 @@ def test_membership(variables, given, expected):
     ],
 )
 def test_slurm_node_lists(nodes, first):
-    assert meeting.first_node(nodes) == first
+    assert rendezvous.first_node(nodes) == first
 
 
 def test_slurm_ranks_meet_on_the_steps_first_node_at_a_port_of_their_own(variables):
     def point(**changes):
         variables({**STEP, **changes})
-        return meeting.meeting_point(environment.membership())
+        return rendezvous.rendezvous_address(environment.membership())
 
     address, port = point()
     assert address == "gpu009"
@@ -105,7 +105,7 @@ def test_slurm_ranks_meet_on_the_steps_first_node_at_a_port_of_their_own(variabl
 def test_bad_variables_are_refused(variables, given, message):
     variables(given)
     with pytest.raises(InputError, match=message):
-        meeting.meeting_point(environment.membership())
+        rendezvous.rendezvous_address(environment.membership())
 
 
 @pytest.mark.parametrize("timeout", [0, -1, float("nan"), "60"])
@@ -168,7 +168,7 @@ def test_srun_style_ranks_on_one_host_find_each_other():
 def test_a_rank_that_never_comes_is_named():
     def case():
         with pytest.raises(IsotrainError, match="waiting for rank 1 to join"):
-            meeting.meet(Membership(0, 2, 0, 2, "torch"), timeout=1)
+            rendezvous.wait_for_ranks(Membership(0, 2, 0, 2, "torch"), timeout=1)
 
     run_ranks(case, 1)
 

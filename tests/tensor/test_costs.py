@@ -81,7 +81,7 @@ def test_ranks_of_a_ring_do_equal_work_under_a_causal_mask():
     def case(engine):
         model = engine.prepare(models.build("gpt2-nano", depth=2))
         logits = model(**models.example_batch(model, 1, LENGTH)).logits
-        positions = logits.placement.region(logits.grid.rank)[1]
+        positions = logits.placement.region(logits.submesh.rank)[1]
         return sum(position + 1 for span in positions for position in range(*span))
 
     assert run_engine(case, "cp=3") == [sum(range(LENGTH + 1)) // 3] * 3

@@ -12,10 +12,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from isotrain import Layout
 from isotrain.parallel.context import Ring, ring_attention
-from isotrain.parallel.tensor.grid import Grid
-from isotrain.parallel.tensor.placed import part, place, whole_of
+from isotrain.parallel.tensor.placed import full_of, local_shard, place
 from isotrain.parallel.tensor.placement import Placement, spans
-from isotrain.parallel.tensor.table import Table
+from isotrain.parallel.tensor.strategy import TPStrategy
+from isotrain.parallel.tensor.submesh import SubMesh
 from isotrain.runtime.group import FINISHED
 from tests.harness import PlainPyTorch, assert_same
 
@@ -60,7 +60,7 @@ def attending(length, dtype, width=8):
     """A case: each mask's output and gradients. Under an Engine, no plain product may run."""
 
     def case(engine):
-        grid = None if isinstance(engine, PlainPyTorch) else Grid(engine.mesh)
+        submesh = None if isinstance(engine, PlainPyTorch) else SubMesh(engine.mesh)
         results = {}
         for (name, (mask, causal)), heads in itertools.product(
             masks(length, dtype).items(), (4, 2)
@@ -75,7 +75,7 @@ def attending(length, dtype, width=8):
                 weights = weights * (mask == 0).any(-1, keepdim=True).to(weights.device)
             mask = None if mask is None else mask.to(engine.device)
             leaves = [leaf.requires_grad_() for leaf in leaves]
-            output = (by_ring if grid else by_definition)(grid, leaves, mask, causal, weights)
+            output = (by_ring if submesh else by_definition)(submesh, leaves, mask, causal, weights)
             results[name, heads] = output.detach(), [leaf.grad for leaf in leaves]
         return results
 
@@ -93,17 +93,20 @@ def by_definition(_, leaves, mask, causal, weights):
     return output
 
 
-def by_ring(grid, leaves, mask, causal, weights):
-    grid.mesh.phase.in_lockstep = True
-    (zigzag,) = grid.table.stream((1, weights.size(2), 1)).cuts
+def by_ring(submesh, leaves, mask, causal, weights):
+    submesh.mesh.phase.in_lockstep = True
+    (zigzag,) = submesh.strategy.stream((1, weights.size(2), 1)).shards
     homes = [Placement(tuple(leaf.shape), (zigzag.at(2),)) for leaf in leaves]
-    split = [place(grid, part(grid, *pair), pair[1]) for pair in zip(leaves, homes, strict=True)]
+    split = [
+        place(submesh, local_shard(submesh, *pair), pair[1])
+        for pair in zip(leaves, homes, strict=True)
+    ]
     output = F.scaled_dot_product_attention(*split, mask, is_causal=causal, enable_gqa=True)
     with Calls() as calls:
-        output.local.backward(part(grid, weights, output.placement))
+        output.local.backward(local_shard(submesh, weights, output.placement))
     if output.local.numel():
-        assert 0 < calls.fused <= grid.sizes[0] and not calls.counts["bmm"], calls.counts
-    return whole_of(output)
+        assert 0 < calls.fused <= submesh.sizes[0] and not calls.counts["bmm"], calls.counts
+    return full_of(output)
 
 
 @pytest.mark.parametrize(
@@ -134,7 +137,7 @@ class Nowhere:
 @pytest.mark.parametrize("padded", [False, True])
 def test_a_layer_at_128k_tokens_makes_two_attention_calls_for_each_rank(padded):
     length, group = 1 << 17, Nowhere()
-    (zigzag,) = Table.of(Layout(cp=8)).stream((1, length, 1)).cuts
+    (zigzag,) = TPStrategy.of(Layout(cp=8)).stream((1, length, 1)).shards
     positions = tuple(spans(zigzag.array == rank) for rank in range(8))
     ring = Ring(group, positions[group.index], positions)
     # Fake tensors have no values, so this also fails if the host reads one.

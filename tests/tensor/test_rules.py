@@ -13,10 +13,10 @@ from torch.utils.checkpoint import checkpoint
 from isotrain import Layout
 from isotrain.parallel.context import tiles
 from isotrain.parallel.tensor import Placed, Placement
-from isotrain.parallel.tensor.grid import Grid
-from isotrain.parallel.tensor.placed import part, place, whole_of
-from isotrain.parallel.tensor.placement import Cut
+from isotrain.parallel.tensor.placed import full_of, local_shard, place
+from isotrain.parallel.tensor.placement import DimShard
 from isotrain.parallel.tensor.registry import run_rule
+from isotrain.parallel.tensor.submesh import SubMesh
 from isotrain.runtime.job import join
 from isotrain.runtime.mesh import Mesh
 from tests.harness import DEVICE, assert_close, run_ranks
@@ -164,23 +164,23 @@ CASES = {
 }
 
 
-def grid_of(layout):
+def submesh_of(layout):
     job = join()
-    grid = Grid(Mesh(job, Layout.parse(layout).resolve(job.size)))
-    grid.mesh.phase.in_lockstep = True
-    return grid
+    submesh = SubMesh(Mesh(job, Layout.parse(layout).resolve(job.size)))
+    submesh.mesh.phase.in_lockstep = True
+    return submesh
 
 
-def any_placement(grid, shape, chance):
+def any_placement(submesh, shape, chance):
     """Even or scattered cuts on any dimensions, which may leave ranks with nothing."""
-    cuts = []
-    for axis, size in enumerate(grid.sizes):
+    shards = []
+    for axis, size in enumerate(submesh.sizes):
         if size > 1 and shape and chance.random() < 0.75:
             dim = chance.randrange(len(shape))
             even = np.arange(shape[dim]) * size // shape[dim]
             scattered = [chance.randrange(size) for _ in even]
-            cuts.append(Cut.of(axis, dim, chance.choice([even, scattered])))
-    return Placement(shape, tuple(cuts))
+            shards.append(DimShard.of(axis, dim, chance.choice([even, scattered])))
+    return Placement(shape, tuple(shards))
 
 
 def results_and_gradients(function, shapes, split):
@@ -190,7 +190,7 @@ def results_and_gradients(function, shapes, split):
         for shape in shapes
     ]
     results = function(*map(split, leaves))
-    results = [whole_of(r) for r in (results if isinstance(results, tuple) else [results])]
+    results = [full_of(r) for r in (results if isinstance(results, tuple) else [results])]
     sum(
         (r * torch.randn(r.shape, device=DEVICE)).sum() for r in results if r.requires_grad
     ).backward()
@@ -199,13 +199,13 @@ def results_and_gradients(function, shapes, split):
 
 def compare_all(layout, trials):
     global LABELS, SEEN
-    grid, chance = grid_of(layout), random.Random(layout + next(iter(CASES)))
+    submesh, chance = submesh_of(layout), random.Random(layout + next(iter(CASES)))
     tiles.TILE = 2
     LABELS, SEEN = LABELS.to(DEVICE), SEEN.to(DEVICE)
 
     def split(whole):
-        placements.append(any_placement(grid, tuple(whole.shape), chance))
-        return place(grid, part(grid, whole, placements[-1]).clone(), placements[-1])
+        placements.append(any_placement(submesh, tuple(whole.shape), chance))
+        return place(submesh, local_shard(submesh, whole, placements[-1]).clone(), placements[-1])
 
     for name, (function, *shapes) in CASES.items():
         expected = results_and_gradients(function, shapes, lambda whole: whole)
@@ -222,16 +222,16 @@ def test_operations_equal_plain_pytorch_under_any_placement(layout, trials):
     run_ranks(compare_all, 4, layout, trials)
 
 
-def by_columns(grid, whole):
+def by_columns(submesh, whole):
     placement = Placement(tuple(whole.shape)).divided(1, whole.ndim - 1, 2)
-    return place(grid, part(grid, whole.to(DEVICE), placement).clone(), placement)
+    return place(submesh, local_shard(submesh, whole.to(DEVICE), placement).clone(), placement)
 
 
 @pytest.mark.quick
 def test_errors_are_those_of_plain_pytorch():
     def rank():
-        grid = grid_of("tp=2")
-        x = by_columns(grid, torch.zeros(3, 4))
+        submesh = submesh_of("tp=2")
+        x = by_columns(submesh, torch.zeros(3, 4))
         with pytest.raises(IndexError):
             F.embedding(torch.tensor([4], device=DEVICE), x.T)
         with pytest.raises(IndexError):
@@ -258,13 +258,13 @@ def test_a_call_is_decided_once_and_calls_that_differ_are_not_confused():
     ]
 
     def rank():
-        grid, whole = grid_of("tp=2"), torch.arange(1.0, 13.0, device=DEVICE).view(3, 4)
-        x = by_columns(grid, whole)
+        submesh, whole = submesh_of("tp=2"), torch.arange(1.0, 13.0, device=DEVICE).view(3, 4)
+        x = by_columns(submesh, whole)
         for call in calls * 2:
-            assert_close(whole_of(call(x)), call(whole))
+            assert_close(full_of(call(x)), call(whole))
         scale = torch.ones(3, 1, device=DEVICE)
-        whole_of(x * scale)
-        whole_of(x * scale.requires_grad_()).sum().backward()
+        full_of(x * scale)
+        full_of(x * scale.requires_grad_()).sum().backward()
         assert_close(scale.grad, whole.sum(1, keepdim=True))
         with mock.patch("isotrain.parallel.tensor.placed.run_rule", wraps=run_rule) as decide:
             for _ in range(3):
@@ -278,7 +278,7 @@ def test_gathers_without_a_rule_are_reported_once():
     def rank():
         messages = []
         logging.getLogger("isotrain").addFilter(lambda record: messages.append(record.getMessage()))
-        x = by_columns(grid_of("tp=2"), torch.zeros(3, 4))
+        x = by_columns(submesh_of("tp=2"), torch.zeros(3, 4))
         assert isinstance(x.sin(), Placed)
         assert not isinstance(x.roll(1), Placed)
         x.roll(2)
@@ -292,9 +292,9 @@ def test_gathers_without_a_rule_are_reported_once():
 
 def test_parts_draw_independent_numbers_and_copies_the_same():
     def rank():
-        grid = grid_of("cp=2,tp=2")
+        submesh = submesh_of("cp=2,tp=2")
         torch.manual_seed(0)
-        kept = F.dropout(by_columns(grid, torch.ones(400)), 0.5).local
+        kept = F.dropout(by_columns(submesh, torch.ones(400)), 0.5).local
         return kept, torch.rand((), device=DEVICE)
 
     masks, afterwards = zip(*run_ranks(rank, 4), strict=True)

@@ -18,7 +18,7 @@ from isotrain.sharding.wrapper import Wrapper
 
 def whole(tensor: Tensor) -> Tensor:
     """A plain tensor, also of one that the layout has split. Then every rank must call it."""
-    return tensor.whole().detach() if isinstance(tensor, Wrapper) else tensor
+    return tensor.full_tensor().detach() if isinstance(tensor, Wrapper) else tensor
 
 
 def holds_only_tensors(nest: Any) -> bool:

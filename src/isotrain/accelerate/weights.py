@@ -33,13 +33,13 @@ def _half_weights(module: nn.Module) -> dict[str, Any] | None:
     """Below zero=3, each process has these whole, and DeepSpeed's scripts save them from one."""
     state = module.state_dict(keep_vars=True)
     masters = [value for value in state.values() if isinstance(value, ShardedParameter)]
-    if not masters or any(p.slot.is_cut or p.slot.bucket.transient for p in masters):
+    if not masters or any(p.record.is_model_sharded or p.record.bucket.transient for p in masters):
         return None
     with without_modes():
-        if any(p.slot.bucket.is_stale for p in masters):
+        if any(p.record.bucket.is_stale for p in masters):
             current_mesh().rollcall.meet("reading weights that have changed since the last step")
         held = {id(value): value for value in state.values() if isinstance(value, Tensor)}
-        held |= {id(p): p.lender.lend(p.slot) for p in masters}
+        held |= {id(p): p.provider.unsharded_param(p.record) for p in masters}
         copies = {key: value.detach().to("cpu", copy=True) for key, value in held.items()}
     return {name: copies.get(id(value), value) for name, value in state.items()}
 

@@ -29,7 +29,7 @@ from isotrain.runtime.group import Group
 from isotrain.runtime.lines import Site, user_site
 from isotrain.runtime.mesh import DATA_AXES, Mesh
 from isotrain.sharding.batch import BatchShard
-from isotrain.sharding.wrapper import unwrapped
+from isotrain.sharding.wrapper import full_tensor_of
 
 # Where a backward pass starts: pairs of a tensor and its gradient, as autograd's `grad_tensors`.
 Roots = list[tuple[Tensor, Tensor]]
@@ -89,10 +89,10 @@ class LossOwner:
 
     def counted(self, value: Tensor) -> Tensor:
         """The detached value if this rank is the one of its pipeline to count it, else zeros."""
-        return unwrapped(value).detach()
+        return full_tensor_of(value).detach()
 
     def roots(self, value: Tensor, gradient: Tensor) -> Roots:
-        return [(unwrapped(value), gradient)] if value.requires_grad else []
+        return [(full_tensor_of(value), gradient)] if value.requires_grad else []
 
 
 @dataclass(frozen=True)

@@ -258,7 +258,7 @@ class LocalRoutes(Routes):
             set_state(totals := counts.clone(), REPLICATED)
             return torch.zeros_like(counts), totals
         mesh = tracker.mesh
-        counts = counts.whole() if isinstance(counts, Wrapper) else counts
+        counts = counts.full_tensor() if isinstance(counts, Wrapper) else counts
         table = counts.new_zeros((mesh.data.size, *counts.shape))
         table[mesh.data.index] = counts * (not batch.dummy)
         table = sum_over_ranks(table, mesh, "a count of expert choices")

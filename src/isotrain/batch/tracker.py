@@ -37,7 +37,7 @@ from isotrain.rng.shared import Randomness
 from isotrain.runtime.lines import user_site
 from isotrain.runtime.mesh import Mesh
 from isotrain.sharding.batch import BatchShard
-from isotrain.sharding.wrapper import unwrapped
+from isotrain.sharding.wrapper import full_tensor_of
 from isotrain.torch_internals import own_buffers, version, without_modes
 
 # Keeps apart the row numbers of ranks whose batches did not come from a prepared loader.
@@ -304,7 +304,7 @@ class RowTracker:
                     "one process's order. Gather first, and apply the mask afterwards."
                 )
                 self.warn_of([Cause(message)])
-            return with_state_of(tensor, unwrapped(tensor))
+            return with_state_of(tensor, full_tensor_of(tensor))
         with torch.no_grad():
             value = self.pooled(loss := Loss(formula)).value([loss])
         set_state(value, REPLICATED)
@@ -344,5 +344,5 @@ class _FirstStage(LossOwner):
         self._counts = mesh.coordinates()["pp"] == 0
 
     def counted(self, value: Tensor) -> Tensor:
-        value = unwrapped(value).detach()
+        value = full_tensor_of(value).detach()
         return value if self._counts else torch.zeros_like(value)

@@ -19,7 +19,7 @@ from isotrain.formats.native.pieces import Part
 from isotrain.formats.native.values import encode
 from isotrain.formats.raw import as_bytes
 from isotrain.sharding.sharded import Sharded
-from isotrain.sharding.spread import Spread
+from isotrain.sharding.spec import ShardingSpec
 from isotrain.sharding.state import OptimizerState
 from isotrain.torch_internals import tree_map_only
 
@@ -116,7 +116,7 @@ class Capture:
         for name, tensor in self._tensors.items():
             for offset, box in held_boxes(tensor):
                 if isinstance(tensor, Sharded):
-                    ours = ranks == 1 or tensor.spread.owned
+                    ours = ranks == 1 or tensor.spec.owned
                 else:
                     writer = loads.index(min(loads)) if tensor.nbytes >= _SHARED_OUT_BYTES else 0
                     loads[writer] += box.nbytes
@@ -215,19 +215,19 @@ def _dense(name: str, tensor: Tensor) -> Tensor:
 
 def _describe(tensor: Tensor, placement: str = "replicated") -> StoredTensor:
     if isinstance(tensor, Sharded):
-        placement = _placement(tensor.spread)
+        placement = _placement(tensor.spec)
     return StoredTensor.of(TensorInfo.of(tensor), placement)
 
 
-def _placement(spread: Spread) -> str:
-    regions = set(spread.regions) - {None}
+def _placement(spec: ShardingSpec) -> str:
+    regions = set(spec.regions) - {None}
     axes = [axis for axis, cuts in enumerate(zip(*regions, strict=True)) if len(set(cuts)) > 1]
     words = []
-    if None in spread.regions:
-        holders = len(spread.regions) - spread.regions.count(None)
-        words.append(f"on {holders} of {len(spread.regions)} model ranks")
+    if None in spec.regions:
+        holders = len(spec.regions) - spec.regions.count(None)
+        words.append(f"on {holders} of {len(spec.regions)} model ranks")
     if axes:
         words.append(f"{len(regions)} parts along axis {' and '.join(map(str, axes))}")
-    if spread.shards.size > 1:
-        words.append(f"flat over {spread.shards.size} data ranks")
+    if spec.shards.size > 1:
+        words.append(f"flat over {spec.shards.size} data ranks")
     return ", ".join(words) or "replicated"

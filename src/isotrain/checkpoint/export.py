@@ -65,7 +65,7 @@ def save_model(
 
 
 def _whole(tensor: Tensor) -> Tensor:
-    return tensor.whole().detach() if isinstance(tensor, Sharded) else tensor.detach()
+    return tensor.full_tensor().detach() if isinstance(tensor, Sharded) else tensor.detach()
 
 
 def _write_weights(

@@ -20,7 +20,7 @@ ReadInto = Callable[[str, Offset, Tensor], None]
 def held_boxes(tensor: Tensor) -> Iterator[tuple[Offset, Tensor]]:
     """Views of bounded size that cover what this rank holds, each with its offset in the whole."""
     if isinstance(tensor, Sharded):
-        for offset, box in tensor.spread.boxes(tensor.local.detach()):
+        for offset, box in tensor.spec.boxes(tensor.local.detach()):
             yield from bounded(offset, box)
     else:
         yield from bounded((0,) * tensor.ndim, tensor.detach())

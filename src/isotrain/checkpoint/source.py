@@ -44,8 +44,8 @@ class Source:
         def fetch(name: str, on_accelerator: bool) -> Tensor:
             info, like = self.manifest.tensors[name].info, sharded.get(name)
             tensor: Tensor
-            if like is not None and like.spread.shape == info.shape:
-                tensor = Sharded(torch.empty_like(like.local, dtype=info.dtype), like.spread)
+            if like is not None and like.spec.shape == info.shape:
+                tensor = Sharded(torch.empty_like(like.local, dtype=info.dtype), like.spec)
             else:
                 place = device if on_accelerator else "cpu"
                 tensor = torch.empty(info.shape, dtype=info.dtype, device=place)

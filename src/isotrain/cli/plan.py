@@ -15,8 +15,8 @@ from isotrain.cli.output import AsJson, print_json
 from isotrain.errors import InputError, IsotrainError, suggest
 
 if TYPE_CHECKING:
-    from isotrain.cli.sources import Source
-    from isotrain.planner.report import Report
+    from isotrain.cli.sources import ModelSource
+    from isotrain.planner.report import PlanReport
 
 _MOST_PROCESSES, _MOST_ROWS, _MOST_TOKENS, _MOST_SHOWN = 1 << 16, 1 << 20, 1 << 20, 100
 _MEASURED_STEPS = 5
@@ -59,13 +59,13 @@ def plan(
 
     # Collecting garbage among torch's and transformers' modules would take seconds in all.
     gc.set_threshold(100_000, 50, 100)
-    from isotrain.cli.sources import Source
+    from isotrain.cli.sources import ModelSource
     from isotrain.config import Precision
     from isotrain.layout import Layout
     from isotrain.planner import calibration, search
     from isotrain.planner import hardware as machines
     from isotrain.planner.cost import CostModel
-    from isotrain.planner.report import Report
+    from isotrain.planner.report import PlanReport
     from isotrain.planner.workload import STEPPERS, Untraceable, Workload
     from isotrain.units import parse_size
 
@@ -75,7 +75,7 @@ def plan(
         raise InputError("Without --layout, plan searches all layouts. Leave --layout auto out.")
     numbers = Precision.parse(precision) if precision else None
     machine = machines.find(hardware) if hardware else None
-    source = Source(model)
+    source = ModelSource(model)
     module, sample = source.weightless(batch, seq)
     machine = machine or calibration.of_this_host(processes, recalibrate)
     if processes % (hosts := -(-processes // machine.ranks_per_host)):
@@ -99,14 +99,14 @@ def plan(
         raise InputError(f"Cannot run {model} on the batch: {error}") from None
 
     larger = None if ranking.fits or asked else search.fewest_that_fit(costs, ranking)
-    report = Report(model, costs, ranking, larger)
+    report = PlanReport(model, costs, ranking, larger)
     if measure and ranking.fits:
         report = _measured(report, source, measure)
     _show(report, html, as_json)
     raise typer.Exit(0 if ranking.fits else 1)
 
 
-def _measured(report: Report, source: Source, count: int) -> Report:
+def _measured(report: PlanReport, source: ModelSource, count: int) -> PlanReport:
     """Each layout gets a job of its own, so that one which runs out of memory ends only itself."""
     from isotrain.cli.trials import Trial
     from isotrain.launch.notebook import notebook_launcher
@@ -132,7 +132,7 @@ def _measured(report: Report, source: Source, count: int) -> Report:
     return dataclasses.replace(report, measured=measured)
 
 
-def _show(report: Report, html: Path | None, as_json: bool) -> None:
+def _show(report: PlanReport, html: Path | None, as_json: bool) -> None:
     from isotrain.planner.page import page
 
     if as_json:

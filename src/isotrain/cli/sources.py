@@ -29,7 +29,7 @@ _LONGEST_DEFAULT = 2048
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelSource:
     """A zoo preset, a folder with a `config.json`, a Hub name, or `file.py:function`."""
 
     text: str

@@ -76,7 +76,7 @@ def memory_trace(model: nn.Module, depth: int = 2) -> Iterator[MemoryTrace]:
 
     It counts the same way on every device, and sees no scratch space inside an operation.
     """
-    tracer = _Tracer()
+    tracer = _MemoryTracer()
     with contextlib.ExitStack() as stack:
         for name, module in model.named_modules():
             if not name or name.count(".") < depth:
@@ -88,7 +88,7 @@ def memory_trace(model: nn.Module, depth: int = 2) -> Iterator[MemoryTrace]:
             yield tracer.trace
 
 
-class _Tracer(torch_internals.TorchDispatchMode):
+class _MemoryTracer(torch_internals.TorchDispatchMode):
     """Sees each operation's new storage. Backward work belongs to the module that made its node."""
 
     def __init__(self) -> None:

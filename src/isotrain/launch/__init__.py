@@ -1,8 +1,8 @@
-"""Starting a job, on one host or many, and seeing it to its end.
+"""The launcher: starts a job's ranks on one host or many, as torchrun does, and supervises them.
 
-Once `start` has checked the settings, the caller's process is the `agent`. It starts a `nursery`,
-which imports torch once and forks the ranks, and it agrees with other hosts' agents through the
-`cluster` and its `liaison`. Only a job of several hosts makes the agent itself import torch.
+Once `start` has checked the settings, the caller's process is the `agent`. Its `fork_server`
+imports torch once and forks the ranks, and the agent agrees with other hosts' agents through the
+`cluster` and `coordination`. Only a job of several hosts makes the agent itself import torch.
 """
 
 from isotrain.launch.hosts import Hosts

@@ -1,9 +1,9 @@
-"""The launcher's own processes: `nursery ORDERS COMMAND...` or `rank DESCRIPTOR COMMAND...`."""
+"""The launcher's own processes: `fork-server ORDERS COMMAND...` or `rank DESCRIPTOR COMMAND...`."""
 
 import json
 import sys
 
-from isotrain.launch import nursery, rank
+from isotrain.launch import fork_server, rank
 
 role, orders, *command = sys.argv[1:]
-(nursery.run if role == "nursery" else rank.run)(json.loads(orders), command)
+(fork_server.run if role == "fork-server" else rank.run)(json.loads(orders), command)

@@ -1,4 +1,4 @@
-"""The agent: runs attempts at a job on this host, until the job is over."""
+"""The elastic agent: starts and restarts a job's ranks on this host, until the job is over."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from isotrain.launch.hosts import Hosts, Placement, SingleHost
-from isotrain.launch.nursery import TICK
-from isotrain.launch.outcome import PREEMPTED, JobFailed, Outcome
+from isotrain.launch.fork_server import TICK
+from isotrain.launch.hosts import HostAssignment, Hosts, SingleHost
+from isotrain.launch.outcome import PREEMPTED, AttemptOutcome, JobFailed
 from isotrain.launch.ranks import Program, Ranks
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ def run(
 
 def _supervise(
     ranks: Ranks, cluster: SingleHost | Cluster, caught: list[int], grace: float
-) -> Outcome:
+) -> AttemptOutcome:
     """Wait until the hosts agree on an outcome, and this host's ranks have had their time."""
     decided_at = failed_at = None
     while True:
@@ -81,10 +81,12 @@ def _supervise(
             failed_at = failed_at or now
         if caught:
             name = signal.Signals(caught[0]).name
-            cluster.propose(Outcome("left", f"The launcher on {socket.gethostname()} got {name}."))
+            cluster.propose(
+                AttemptOutcome("left", f"The launcher on {socket.gethostname()} got {name}.")
+            )
         elif trouble is None:
             if ranks.have_ended:
-                cluster.propose(Outcome("done"))
+                cluster.propose(AttemptOutcome("done"))
         elif not trouble.is_echo or now > (failed_at or now) + _SETTLE:
             cluster.propose(trouble)
         if (outcome := cluster.outcome) is None:
@@ -107,7 +109,7 @@ def _supervise(
             return outcome
 
 
-def _interruption(number: int, trouble: Outcome | None) -> BaseException:
+def _interruption(number: int, trouble: AttemptOutcome | None) -> BaseException:
     if number == signal.SIGINT:
         return KeyboardInterrupt()
     message = f"Stopped by {signal.Signals(number).name}."
@@ -117,8 +119,8 @@ def _interruption(number: int, trouble: Outcome | None) -> BaseException:
     return JobFailed(message, exit_code=128 + number)
 
 
-def _variables(program: Program, placement: Placement) -> dict[str, str]:
-    """What torchelastic gives its workers, but for the ranks, which the nursery adds."""
+def _variables(program: Program, placement: HostAssignment) -> dict[str, str]:
+    """What torchelastic gives its workers, but for the ranks, which the fork server adds."""
     variables = {
         "WORLD_SIZE": placement.size,
         "LOCAL_WORLD_SIZE": program.processes,
@@ -129,7 +131,7 @@ def _variables(program: Program, placement: Placement) -> dict[str, str]:
         "MASTER_ADDR": placement.address,
         "MASTER_PORT": placement.port,
         "TORCHELASTIC_USE_AGENT_STORE": True,
-        # Another program's ranks are its children, which the nursery cannot watch.
+        # Another program's ranks are its children, which the fork server cannot watch.
         "ISOTRAIN_SUPERVISED": "" if program.start == "program" else "1",
     }
     # Between hosts, NCCL is better at choosing a network than the route to the rendezvous is.

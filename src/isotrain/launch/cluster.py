@@ -1,4 +1,4 @@
-"""The agents of several hosts: torchelastic's rendezvous, and a liaison for each attempt."""
+"""A job on several hosts: torchelastic's rendezvous, and a coordinator for each attempt."""
 
 from __future__ import annotations
 
@@ -17,10 +17,11 @@ from torch.distributed.elastic.rendezvous.dynamic_rendezvous import create_handl
 
 from isotrain import environment
 from isotrain.errors import InputError
-from isotrain.launch.hosts import DEFAULT_PORT, Hosts, Placement
-from isotrain.launch.liaison import LINGER, Liaison, comes_true
-from isotrain.launch.outcome import JobFailed, Outcome
-from isotrain.runtime import host, meeting
+from isotrain.launch.coordination import LINGER, AgentCoordinator, comes_true
+from isotrain.launch.hosts import DEFAULT_PORT, HostAssignment, Hosts
+from isotrain.launch.outcome import AttemptOutcome, JobFailed
+from isotrain.runtime import host
+from isotrain.runtime.rendezvous import connect_store, serve_store
 
 
 class Cluster:
@@ -38,7 +39,7 @@ class Cluster:
             "keep_alive_interval": max(round(host.frozen_after() / 3), 1),
             **hosts.options,
         }
-        store = meeting.connect_store(reach, port, options["join_timeout"])
+        store = connect_store(reach, port, options["join_timeout"])
         self._facts = {
             "name": socket.gethostname(),
             "address": host.address_towards(self._address if host.owns(self._address) else reach),
@@ -60,14 +61,14 @@ class Cluster:
             **options,
         )
         self._handler = create_handler(store, C10dRendezvousBackend(store, hosts.name), parameters)
-        self._liaison: Liaison | None = None
+        self._coordinator: AgentCoordinator | None = None
 
     @property
-    def outcome(self) -> Outcome | None:
-        assert self._liaison is not None
-        return self._liaison.outcome()
+    def outcome(self) -> AttemptOutcome | None:
+        assert self._coordinator is not None
+        return self._coordinator.outcome()
 
-    def next_attempt(self) -> Placement:
+    def next_attempt(self) -> HostAssignment:
         try:
             while (placement := self._try_attempt()) is None:
                 pass
@@ -81,28 +82,28 @@ class Cluster:
             return placement
         raise JobFailed(problem)
 
-    def propose(self, outcome: Outcome) -> None:
-        assert self._liaison is not None
+    def propose(self, outcome: AttemptOutcome) -> None:
+        assert self._coordinator is not None
         if outcome.kind == "left" and self._server is not None:
             outcome = dataclasses.replace(outcome, is_final=True)
-        self._liaison.propose(outcome)
+        self._coordinator.propose(outcome)
 
     def close(self, for_all: bool) -> None:
         def leave() -> None:
             with contextlib.suppress(rendezvous.RendezvousError, dist.DistError):
-                if self._liaison is not None:
-                    self._liaison.finish(linger=self._server is not None)
+                if self._coordinator is not None:
+                    self._coordinator.finish(linger=self._server is not None)
                 if for_all:
                     self._handler.shutdown()
 
-        if self._liaison is not None and self._liaison.has_lost_server:
+        if self._coordinator is not None and self._coordinator.has_lost_server:
             return
         # A store that freezes just now would never answer.
         thread = threading.Thread(target=leave, daemon=True)
         thread.start()
         thread.join(2 * LINGER)
 
-    def _try_attempt(self) -> Placement | None:
+    def _try_attempt(self) -> HostAssignment | None:
         """None if a host vanished between the rendezvous and the start."""
         found = self._handler.next_rendezvous()
         store, own = found.store, found.rank
@@ -132,10 +133,10 @@ class Cluster:
         address, port = json.loads(store.get("store"))
         names = [_describe(entry, sum(counts[:number])) for number, entry in enumerate(facts)]
         server = next((n for n, entry in zip(names, facts, strict=True) if entry["serves"]), None)
-        self._liaison = Liaison(
+        self._coordinator = AgentCoordinator(
             store, host_rank, names, server or self._address, self._handler.num_nodes_waiting
         )
-        return Placement(
+        return HostAssignment(
             first_rank=sum(counts[:host_rank]),
             size=sum(counts),
             host_rank=host_rank,
@@ -173,7 +174,7 @@ def _serve(address: str, port: int, host_rank: int | None) -> dist.Store | None:
         raise JobFailed(
             f"Cannot listen on port {port}: {error.strerror}. Choose another."
         ) from None
-    return meeting.serve_store(listener)
+    return serve_store(listener)
 
 
 def _describe(facts: dict[str, Any], first_rank: int) -> str:

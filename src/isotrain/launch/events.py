@@ -1,4 +1,4 @@
-"""How the nursery and the ranks tell the agent what happens: lines added to one nameless file.
+"""The event log from the fork server and the ranks to the agent: lines in one nameless file.
 
 Appends are atomic and never block, and the file keeps them in the order that they happened.
 """

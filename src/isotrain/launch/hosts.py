@@ -1,4 +1,4 @@
-"""The hosts of a job, and one host's place among them."""
+"""The hosts (nodes) of a job, and the ranks that one of them is assigned."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from isotrain.errors import InputError, IsotrainError, suggest
-from isotrain.launch.outcome import Outcome
+from isotrain.launch.outcome import AttemptOutcome
 from isotrain.runtime import host
 
 DEFAULT_PORT = 29400
@@ -19,7 +19,7 @@ _OPTIONS = (
 
 @dataclass(frozen=True, kw_only=True)
 class Hosts:
-    """A job runs on `fewest` to `most` hosts, which meet at the one that has `address`."""
+    """A job runs on `fewest` to `most` hosts, which rendezvous at the one that has `address`."""
 
     fewest: int = 1
     most: int = 1
@@ -64,7 +64,7 @@ class Hosts:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Placement:
+class HostAssignment:
     """This host's part in one attempt. The first host has the `listener` for the ranks' store."""
 
     first_rank: int
@@ -81,11 +81,11 @@ class SingleHost:
     """What the agent asks of a cluster, where there is nobody to agree with."""
 
     def __init__(self, hosts: Hosts, processes: int) -> None:
-        self.outcome: Outcome | None = None
+        self.outcome: AttemptOutcome | None = None
         self._port = hosts.port or 0
         self._processes = processes
 
-    def next_attempt(self) -> Placement:
+    def next_attempt(self) -> HostAssignment:
         """Wait for the hosts. Each attempt has a new store, so no stale address is left in it."""
         self.outcome = None
         try:
@@ -95,7 +95,7 @@ class SingleHost:
                 f"Cannot listen on port {self._port}: {error.strerror}. Leave the port out, and a "
                 "free one will be used."
             ) from None
-        return Placement(
+        return HostAssignment(
             first_rank=0,
             size=self._processes,
             host_rank=0,
@@ -106,7 +106,7 @@ class SingleHost:
             interface=host.interface_of(host.LOOPBACK),
         )
 
-    def propose(self, outcome: Outcome) -> None:
+    def propose(self, outcome: AttemptOutcome) -> None:
         """Say how this host's ranks ended. The first proposal becomes the `outcome`."""
         self.outcome = self.outcome or outcome
 

@@ -12,7 +12,7 @@ PREEMPTED = 143
 
 
 @dataclass(frozen=True)
-class Outcome:
+class AttemptOutcome:
     """Why the ranks stopped, or must stop."""
 
     # "lost": a host went silent. "left": a launcher got a signal. "grown": a host wants to join.

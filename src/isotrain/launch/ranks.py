@@ -1,4 +1,4 @@
-"""The agent's hold on one host's ranks, for one attempt."""
+"""The worker group: one host's ranks in one attempt, as the agent starts and stops them."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import IO, Any, Literal
 
-from isotrain.launch import nursery, rank
+from isotrain.launch import fork_server, rank
 from isotrain.launch.events import EventLog
-from isotrain.launch.hosts import Placement
-from isotrain.launch.outcome import PREEMPTED, Outcome
+from isotrain.launch.hosts import HostAssignment
+from isotrain.launch.outcome import PREEMPTED, AttemptOutcome
 
 Stream = IO[Any] | int | None
 Start = Literal["fork", "spawn", "program"]
@@ -35,13 +35,15 @@ class Program:
 class Ranks:
     """Started when made. `poll` brings the other members up to date."""
 
-    def __init__(self, program: Program, placement: Placement, variables: dict[str, str]) -> None:
+    def __init__(
+        self, program: Program, placement: HostAssignment, variables: dict[str, str]
+    ) -> None:
         self._log = EventLog()
         self._count = program.processes
         self._pids: dict[int, int] = {}
         self._exited: set[int] = set()
         self._reported: set[int] = set()
-        self._troubles: list[Outcome] = []
+        self._troubles: list[AttemptOutcome] = []
         listener = placement.listener
         orders = {
             "agent": os.getpid(),
@@ -52,8 +54,8 @@ class Ranks:
             "start": program.start,
         }
         with listener or contextlib.nullcontext():
-            self._nursery = subprocess.Popen(
-                [*rank.LAUNCHER, "nursery", json.dumps(orders), *program.command],
+            self._fork_server = subprocess.Popen(
+                [*rank.LAUNCHER, "fork-server", json.dumps(orders), *program.command],
                 env={**program.variables, **variables},
                 pass_fds=[self._log.descriptor, *([listener.fileno()] if listener else [])],
                 stdout=program.stdout,
@@ -68,7 +70,7 @@ class Ranks:
 
     @property
     def have_ended(self) -> bool:
-        return len(self._exited) == self._count or self._nursery.returncode is not None
+        return len(self._exited) == self._count or self._fork_server.returncode is not None
 
     @property
     def are_tidying_up(self) -> bool:
@@ -76,12 +78,12 @@ class Ranks:
         return bool(self._reported - self._exited)
 
     @property
-    def trouble(self) -> Outcome | None:
+    def trouble(self) -> AttemptOutcome | None:
         """The first thing that went wrong of its own accord, or else the first echo of one."""
         return min(self._troubles, key=lambda o: (o.is_echo, o.kind != "failed"), default=None)
 
     def poll(self) -> None:
-        has_died = self._nursery.returncode is None and self._nursery.poll() is not None
+        has_died = self._fork_server.returncode is None and self._fork_server.poll() is not None
         for event in self._log.read():
             if event["event"] == "started":
                 self._pids = {int(number): pid for number, pid in event["pids"].items()}
@@ -92,8 +94,10 @@ class Ranks:
             if event["event"] != "frozen":
                 (self._exited if event["event"] == "exited" else self._reported).add(number)
         if has_died:
-            ending = _ending(self._nursery.returncode)
-            self._troubles.append(Outcome("failed", f"The process that starts the ranks {ending}."))
+            ending = _ending(self._fork_server.returncode)
+            self._troubles.append(
+                AttemptOutcome("failed", f"The process that starts the ranks {ending}.")
+            )
 
     def signal(self, number: int) -> None:
         """Signal each rank. SIGTERM spares its children: it needs its loaders until it saves."""
@@ -106,24 +110,24 @@ class Ranks:
     def end(self) -> None:
         """Leave no process behind."""
         self.poll()
-        nursery.end_groups(self._pids.values())
-        self._nursery.kill()
-        self._nursery.wait()
+        fork_server.end_groups(self._pids.values())
+        self._fork_server.kill()
+        self._fork_server.wait()
         self._log.close()
 
 
-def _trouble(event: dict[str, Any]) -> Outcome | None:
+def _trouble(event: dict[str, Any]) -> AttemptOutcome | None:
     number = event["rank"]
     if event["event"] == "raised":
         message = f"rank {number} failed:\n{event['text']}"
-        return Outcome("failed", message, number, event["is_echo"])
+        return AttemptOutcome("failed", message, number, event["is_echo"])
     if event["event"] == "frozen":
         message = f"rank {number} is frozen: its process was stopped for {event['seconds']:g} s."
-        return Outcome("failed", message, number)
+        return AttemptOutcome("failed", message, number)
     if event["code"] == PREEMPTED:
-        return Outcome("preempted", f"rank {number} stopped for SIGTERM.", number)
+        return AttemptOutcome("preempted", f"rank {number} stopped for SIGTERM.", number)
     if event["code"] != 0:
-        return Outcome("failed", f"rank {number} {_ending(event['code'])}.", number)
+        return AttemptOutcome("failed", f"rank {number} {_ending(event['code'])}.", number)
     return None
 
 

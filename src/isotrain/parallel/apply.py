@@ -19,12 +19,12 @@ from isotrain.parallel import materialize
 from isotrain.parallel.bare import Bare, Followed
 from isotrain.parallel.blocks import find_blocks
 from isotrain.parallel.compiling import can_compile, compile_forward
+from isotrain.parallel.data.buckets import ParamRecord, join_small_blocks
 from isotrain.parallel.data.optimizer import ParallelOptimizer
 from isotrain.parallel.data.reducer import is_stored
-from isotrain.parallel.data.residency import Unit
 from isotrain.parallel.data.rounded import gathers_rounded
-from isotrain.parallel.data.slots import Slot, join_small_blocks
 from isotrain.parallel.data.store import from_first_rank
+from isotrain.parallel.data.unshard import FSDPUnit
 from isotrain.parallel.expert import ExpertParallel
 from isotrain.parallel.fusion import fuse
 from isotrain.parallel.global_blocks import GlobalBare, in_local_view
@@ -35,7 +35,7 @@ from isotrain.parallel.pipeline.block import StagedBlock
 from isotrain.parallel.pipeline.stages import Stages
 from isotrain.parallel.recompute import recompute
 from isotrain.parallel.step import Step
-from isotrain.sharding.regions import whole_region
+from isotrain.sharding.regions import full_region
 from isotrain.torch_internals import swap_contents, without_modes
 
 if TYPE_CHECKING:
@@ -72,7 +72,7 @@ class Parallelism:
         if self.fuses:
             # The compiler generates kernels of its own.
             fuse(model, leave=(blocks.values() or [model]) if compiles else ())
-        halved = self.policy.adapt(model)
+        low_precision = self.policy.adapt(model)
         rounded = self.policy.rounded(model) if gathers_rounded(layout) and not compiles else {}
         stages = Stages(model, blocks, layout)
         experts = ExpertParallel(model, self.tracker, self.store) if self.store else None
@@ -81,7 +81,7 @@ class Parallelism:
         blank = materialize.blank_modules(model)
         if blank:
             self.tracker.randomness.align(mesh.host_world)
-        self._place(model, blocks, tensor, stages, experts, halved, rounded)
+        self._place(model, blocks, tensor, stages, experts, low_precision, rounded)
         if blank:
             materialize.initialise(model, blank)
             prepared.unset = materialize.still_unset(model, mesh)
@@ -149,13 +149,13 @@ class Parallelism:
         if names and self.store is not None:
             raise InputError(f"{names[0]!r} is lazy. Run one forward pass before prepare.")
         for name, p in model.named_parameters():
-            slot = self.store.slot_of(p) if self.store else None
-            if slot is None and is_stored(p):
+            record = self.store.record_of(p) if self.store else None
+            if record is None and is_stored(p):
                 raise IsotrainError(
                     f"{name!r} was prepared by an earlier Engine. Keep that Engine, or prepare "
                     "copy.deepcopy(model) with a new optimizer."
                 )
-            if slot is not None and not slot.is_plain and self.mesh.layout.model_ranks > 1:
+            if record is not None and not record.is_plain and self.mesh.layout.model_ranks > 1:
                 raise IsotrainError(
                     f"{name!r} also belongs to a model that is already prepared. Put both in "
                     "one module and prepare that, or use a layout without tp, cp and pp."
@@ -199,7 +199,7 @@ class Parallelism:
         tensor: TensorParallel | None,
         stages: Stages,
         experts: ExpertParallel | None,
-        halved: dict[int, torch.dtype],
+        low_precision: dict[int, torch.dtype],
         rounded: dict[int, torch.dtype],
     ) -> None:
         mesh, store = self.mesh, self.store
@@ -218,29 +218,29 @@ class Parallelism:
         names = {id(parameter): name for name, parameter in model.named_parameters()}
         width = mesh.layout.tp * mesh.layout.cp
 
-        def slots_of(parameters: Iterator[nn.Parameter]) -> list[Slot]:
-            slots = []
-            for p in (p for p in parameters if id(p) in names and store.slot_of(p) is None):
-                regions, peers, present = tensor and tensor.regions(p), store.peers, None
+        def records_of(parameters: Iterator[nn.Parameter]) -> list[ParamRecord]:
+            records = []
+            for p in (p for p in parameters if id(p) in names and store.record_of(p) is None):
+                regions, peers, present = tensor and tensor.regions(p), store.groups, None
                 if experts.holds(p):
                     regions, peers, present = experts.cut(p, width)
                 elif tensor is not None and regions is not None:
                     present = functools.partial(tensor.wrap, p)
-                regions = regions or (whole_region(p.shape),) * width
+                regions = regions or (full_region(p.shape),) * width
                 used_by = stages.of_parameter(p)
                 by_rank = stages.spread(regions, used_by)
-                dtype = halved.get(id(p), p.dtype)
+                dtype = low_precision.get(id(p), p.dtype)
                 where = peers, by_rank, dtype, used_by, present, rounded.get(id(p))
-                slots.append(Slot(names.pop(id(p)), p, *where))
-            return slots
+                records.append(ParamRecord(names.pop(id(p)), p, *where))
+            return records
 
         outside = (p for module in stages.outside for p in module.parameters(recurse=False))
-        units = map(slots_of, (outside, *(block.parameters() for block in blocks.values())))
+        units = map(records_of, (outside, *(block.parameters() for block in blocks.values())))
         first, *others = join_small_blocks(units, mesh.layout)
-        store.add(first, lender=self.pipeline)
-        previous: Unit | None = None
-        for slots in others:
-            previous = store.add(slots, previous, self.pipeline) or previous
+        store.add(first, provider=self.pipeline)
+        previous: FSDPUnit | None = None
+        for records in others:
+            previous = store.add(records, previous, self.pipeline) or previous
 
     def _follow_rows(self, module: nn.Module, compiles: bool) -> None:
         compiled = compile_forward(module, self.mesh.layout) if compiles else None
@@ -299,7 +299,7 @@ class Parallelism:
         if self.store is not None:
             # They join the store at the first backward pass, unless a model claims them first.
             for p in prepared.all_parameters():
-                if self.store.slot_of(p) is None and not p.is_meta:
+                if self.store.record_of(p) is None and not p.is_meta:
                     p.data = from_first_rank(p, self.mesh)
             self._set(optimizer, "zero_grad", _without_modes(optimizer.zero_grad))
         prepared.move_to(self.mesh.device)

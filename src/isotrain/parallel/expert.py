@@ -16,11 +16,11 @@ from isotrain.batch.rules.signature import leading
 from isotrain.batch.tracker import RowTracker
 from isotrain.errors import InputError, IsotrainError
 from isotrain.nn.moe import Experts
-from isotrain.parallel.data.slots import Peers
+from isotrain.parallel.data.buckets import DataParallelGroups
 from isotrain.parallel.data.store import Store
 from isotrain.parallel.intercept import Forward, intercept, swapped
-from isotrain.sharding.regions import Region, whole_region
-from isotrain.sharding.wrapper import Wrapper, unwrapped
+from isotrain.sharding.regions import Region, full_region
+from isotrain.sharding.wrapper import Wrapper, full_tensor_of
 from isotrain.torch_internals import own_parameters, without_modes
 
 # How transformers' layers of stacked experts are called.
@@ -60,16 +60,16 @@ class ExpertParallel:
         if self._modules:
             self._group = self._mesh.along("ep", "ep")
             self._host = self._mesh.along("control", "ep", host=True)
-            self._peers = Peers.of(self._mesh, sharded=store.stage > 0, experts=True)
+            self._peers = DataParallelGroups.of(self._mesh, sharded=store.stage > 0, experts=True)
 
     def holds(self, parameter: Tensor) -> bool:
         return id(parameter) in self._weights
 
     def cut(
         self, parameter: Tensor, tensor_ranks: int
-    ) -> tuple[tuple[Region, ...], Peers, Callable[[Tensor], Tensor]]:
+    ) -> tuple[tuple[Region, ...], DataParallelGroups, Callable[[Tensor], Tensor]]:
         """Each rank's experts, the ranks that hold the same, and how to use them all elsewhere."""
-        edges, rest = self._edges(len(parameter)), whole_region(parameter.shape[1:])
+        edges, rest = self._edges(len(parameter)), full_region(parameter.shape[1:])
         regions = [(((start, stop),), *rest) for start, stop in pairwise(edges)]
         by_rank = tuple(region for region in regions for _ in range(tensor_ranks))
         return by_rank, self._peers, functools.partial(self._all_experts, edges)
@@ -83,13 +83,13 @@ class ExpertParallel:
     def _edges(self, experts: int) -> list[int]:
         return [experts * rank // self._group.size for rank in range(self._group.size + 1)]
 
-    def _all_experts(self, edges: list[int], piece: Tensor) -> Tensor:
+    def _all_experts(self, edges: list[int], unsharded: Tensor) -> Tensor:
         counts = [stop - start for start, stop in pairwise(edges)]
-        copies = torch.cat([piece] * self._group.size)
-        return self._exchange(copies, [len(piece)] * self._group.size, counts)
+        copies = torch.cat([unsharded] * self._group.size)
+        return self._exchange(copies, [len(unsharded)] * self._group.size, counts)
 
     def _exchange(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        arrived: Tensor = _Exchange.apply(rows, self, sent, received)  # type: ignore[no-untyped-call]
+        arrived: Tensor = _AllToAll.apply(rows, self, sent, received)  # type: ignore[no-untyped-call]
         return arrived
 
     def exchange_now(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
@@ -119,12 +119,12 @@ class ExpertParallel:
                 is_spread = any(isinstance(p, Wrapper) for p in table.values())
                 return given[0].tanh() if is_spread else forward(*given)  # type: ignore[no-any-return]
             places = [(table, name) for name, p in table.items() if p is not None]
-            slots = [self._store.slot_of(table[name]) for _, name in places]
-            pieces = [s.piece.requires_grad_(s.parameter.requires_grad) for s in slots if s]
+            records = [self._store.record_of(table[name]) for _, name in places]
+            pieces = [s.unsharded.requires_grad_(s.parameter.requires_grad) for s in records if s]
             experts = len(table[places[0][1]])
-            plain = [unwrapped(x) if isinstance(x, Tensor) else x for x in given]
+            plain = [full_tensor_of(x) if isinstance(x, Tensor) else x for x in given]
             with (
-                self._store.residency.hold(self._store.units_of(filter(None, slots))),
+                self._store.unsharder.unsharded(self._store.units_of(filter(None, records))),
                 swapped(places, pieces),
             ):
                 return route(module, forward, experts, *plain)
@@ -196,7 +196,7 @@ def _owners(counts: Tensor, device: torch.device) -> Tensor:
     return experts.repeat_interleave(counts.flatten()).to(device, non_blocking=True)
 
 
-class _Exchange(torch.autograd.Function):
+class _AllToAll(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, rows: Tensor, experts: ExpertParallel, sent: list[int], received: list[int]
@@ -206,4 +206,4 @@ class _Exchange(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        return _Exchange.apply(gradient, *ctx.way_back), None, None, None  # type: ignore[no-untyped-call]
+        return _AllToAll.apply(gradient, *ctx.way_back), None, None, None  # type: ignore[no-untyped-call]

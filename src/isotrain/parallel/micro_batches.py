@@ -85,7 +85,7 @@ class MicroBatches:
             weight_work: dict[tuple[int, int], Callable[[], Roots]] = {}
             with reducer.accumulating(rescaled=simple), self._schedule() as (actions, last):
                 for action in actions:
-                    key = action.part, action.stage
+                    key = action.micro_batch, action.stage
                     if action.kind == "forward":
                         (losses[key], own), first = first or self._forward(*key), None
                         counted.append(own)
@@ -109,7 +109,7 @@ class MicroBatches:
                 with without_modes():
                     totals = totals or self._tracker.pool(counted)
                     totals.require_gradient()
-                    reducer.publish(self._correction(totals))
+                    reducer.set_grads(self._correction(totals))
                     return totals.value([loss])
 
     @contextmanager
@@ -121,7 +121,7 @@ class MicroBatches:
         if self._pipeline is None:
             yield iter(actions), actions[-1]
         else:
-            with closing(self._pipeline.wires.actions(program)) as exchanging:
+            with closing(self._pipeline.p2p.actions(program)) as exchanging:
                 yield exchanging, actions[-1]
 
     @contextmanager
@@ -145,7 +145,7 @@ class MicroBatches:
     def _count_ahead(self) -> GlobalTotals:
         # With gradients on, so that the formula is the same; each graph is dropped at once.
         with self._schedule(forward_only=True) as (actions, _):
-            counted = [self._forward(action.part, action.stage)[1] for action in actions]
+            counted = [self._forward(action.micro_batch, action.stage)[1] for action in actions]
         with without_modes():
             return self._tracker.pool(counted)
 

@@ -32,20 +32,24 @@ class ParameterSwap:
     def __init__(self, modules: Iterable[nn.Module], store: Store, show: bool = True) -> None:
         self._store = store
         found = [
-            ((table, name), slot)
+            ((table, name), record)
             for table in map(own_parameters, modules)
             for name, parameter in table.items()
-            if parameter is not None and (slot := store.slot_of(parameter)) and not slot.is_plain
+            if parameter is not None
+            and (record := store.record_of(parameter))
+            and not record.is_plain
         ]
-        self.units = store.units_of(slot for _, slot in found)
-        self._shown = [(place, slot) for place, slot in found if show and slot.region is not None]
+        self.units = store.units_of(record for _, record in found)
+        self._shown = [
+            (place, record) for place, record in found if show and record.region is not None
+        ]
         self.is_needed = bool(found)
 
     def swapped(self, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # What has since been put in a parameter's place, as by pruning, is left there.
         shown = [((t, name), s) for (t, name), s in self._shown if t.get(name) is s.parameter]
         with without_modes():
-            working = [self._store.working(slot) for _, slot in shown]
+            working = [self._store.working(record) for _, record in shown]
         with swapped([place for place, _ in shown], working):
             return forward(*args, **kwargs)
 
@@ -54,13 +58,13 @@ class ParameterSwap:
     ) -> Any:
         if not self.units:
             return forward(*args, **kwargs)
-        with self._store.residency.hold(self.units, keep):
+        with self._store.unsharder.unsharded(self.units, keep):
             output = forward(*args, **kwargs)
             with without_modes():
-                weights = {b.whole.data_ptr() for unit in self.units for b in unit.buckets}
+                weights = {b.full.data_ptr() for unit in self.units for b in unit.buckets}
                 results = pytree.tensors(output)
                 for node in {t.grad_fn for t in results if t.grad_fn and not keep}:
-                    node.register_prehook(self._store.residency.refuse_unarmed)
+                    node.register_prehook(self._store.unsharder.refuse_without_hooks)
                 views = [t for t in results if isinstance(t, Rounded) or _storage(t) in weights]
                 # A view of a weight, such as a slice of a position table, is about to be freed.
                 copies = {id(view): with_state_of(view, view.clone()) for view in views}
@@ -118,7 +122,7 @@ class ParallelModel:
 
     def drop_shared_inputs(self) -> None:
         if self.tensor is not None:
-            self.tensor.grid.recent_inputs.clear()
+            self.tensor.submesh.recent_inputs.clear()
 
     def _check_ready(self) -> None:
         if self.unset:

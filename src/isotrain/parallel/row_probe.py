@@ -20,7 +20,7 @@ from isotrain.batch.tracker import RowTracker
 from isotrain.parallel.attributes import attribute_tables, copied, rewound
 from isotrain.parallel.intercept import Forward, eagerly, swapped
 from isotrain.rng import generators
-from isotrain.sharding.wrapper import Wrapper, unwrapped
+from isotrain.sharding.wrapper import Wrapper, full_tensor_of
 from isotrain.torch_internals import (
     global_hook_tables,
     hook_tables,
@@ -143,7 +143,7 @@ class _Probe:
         def changed(x: Tensor) -> Tensor:
             if not isinstance(shard := state_of(x), Shard):
                 return x
-            rows = self._by_row(unwrapped(x).detach(), shard, self._batch.rows)
+            rows = self._by_row(full_tensor_of(x).detach(), shard, self._batch.rows)
             rows = change(torch.cat([rows] * (self._rows // self._batch.rows), 1))
             others = [size for dim, size in enumerate(x.shape) if dim != shard.dim]
             result = rows.reshape(-1, *others).movedim(0, shard.dim).contiguous()
@@ -165,7 +165,7 @@ class _Probe:
                     if not isinstance(state, Unknown | None) or not result.ndim:
                         continue
                     if (shard := presumed_state(result, pytree.tensors(given))) is not None:
-                        found.append(self._by_row(unwrapped(result), shard, self._rows))
+                        found.append(self._by_row(full_tensor_of(result), shard, self._rows))
                     elif state is not None:
                         raise ValueError("a result does not have one entry for each row")
                 return found

@@ -134,7 +134,7 @@ class Step:
                 if batch is not None and not has_rows:
                     tracker.take_as_results(output, batch)
         if self.store is not None and is_outermost and not torch.is_grad_enabled():
-            self.store.residency.drop_spares()
+            self.store.unsharder.drop_spares()
         return output
 
     def _enter_forward(self) -> bool:
@@ -190,7 +190,7 @@ class Step:
             return self._after_backward(loss.detach())
         loss, inputs, retain_graph = _backward_arguments(loss, **options)
         reducer = self.reducer
-        syncs = self.phase.syncs_gradients or not reducer.can_hold_back
+        syncs = self.phase.syncs_gradients or not reducer.can_skip_sync
         with self._lockstep(), self._in_backward():
             with without_modes():
                 self.adopt_loose_parameters()
@@ -203,7 +203,7 @@ class Step:
             with reducer.accumulating():
                 with self.view.recomputing() if self.view else nullcontext():
                     reducer.run(roots, syncs, retain_graph, inputs)
-                reducer.publish() if syncs else reducer.hold_back()
+                reducer.set_grads() if syncs else reducer.skip_sync()
             if self.pipeline is not None:
                 self.pipeline.finish_step()
         with without_modes():
@@ -260,7 +260,7 @@ class Step:
         if not any([optimizer.has_new_parameters() for optimizer in self.optimizers]):  # noqa: C419
             return
         everything = (p for optimizer in self.optimizers for p in optimizer.all_parameters())
-        if loose := {id(p): p for p in everything if self.store.slot_of(p) is None}:
+        if loose := {id(p): p for p in everything if self.store.record_of(p) is None}:
             layout = self.mesh.layout
             if not self.models and (layout.zero == 3 or layout.model_ranks > 1):
                 self.tracker.warn(
@@ -327,7 +327,7 @@ class Step:
             optimizer.check_settings()
             self.phase.latest = None
             self.reducer.flush()
-            self.store.residency.reset()
+            self.store.unsharder.reset()
             if not self.policy.allows_step(optimizer.optimizer, optimizer.all_parameters()):
                 optimizer.skip()
                 return
@@ -361,4 +361,4 @@ def _made_plain(tensor: Tensor) -> Tensor:
     """Losses and results without a gradient become plain. The rest stay where they are."""
     if not isinstance(tensor, Wrapper) or (tensor.ndim and tensor.requires_grad):
         return tensor
-    return with_state_of(tensor, tensor.whole())
+    return with_state_of(tensor, tensor.full_tensor())

@@ -1,6 +1,6 @@
 """Predict the time and memory of layouts, and search for the best.
 
-A `Workload` is rehearsed on hollow tensors (`tracing`). A `Step` lays that trace out over the ranks
+A `Workload` is run on fake tensors (`tracing`). A `PlannedStep` lays that trace out over the ranks
 of a layout, for `memory`, `traffic` and `timing` to read. `search` picks the layouts to predict
 from a `sketch` of the whole `space`.
 """

@@ -291,7 +291,7 @@ def _links(mesh: Mesh, scale: int) -> tuple[Link, Link]:
     if job.local_size == 1 or job.size % job.local_size:
         return (link := _link(mesh.world, device, scale)), link
     hosts = Mesh(job, Layout(dp=job.size, replicas=job.size // job.local_size))
-    inside, between = (_link(hosts.along("dp", a), device, scale) for a in ("fold", "replica"))
+    inside, between = (_link(hosts.along("dp", a), device, scale) for a in ("shard", "replicate"))
     return inside, between
 
 

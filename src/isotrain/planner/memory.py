@@ -1,4 +1,4 @@
-"""Follow one rank's tensors through a step, to find the moment at which they take the most."""
+"""Peak memory: follow one rank's weights, gradients and activations through a step."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from isotrain.parallel.data.offload import PORTION
 from isotrain.parallel.data.reducer import IN_FLIGHT
-from isotrain.planner.holdings import Bucket
-from isotrain.planner.step import Stage, Step
+from isotrain.planner.buckets import PlannedBucket
+from isotrain.planner.step import PlannedStep, Stage
 
 
 class _Level(NamedTuple):
@@ -17,26 +17,26 @@ class _Level(NamedTuple):
     buffers: int = 0
 
 
-class _Pass(NamedTuple):
+class _PassMemory(NamedTuple):
     """The fullest moment of a pass, and what it leaves behind, relative to its start."""
 
     peak: _Level
     change: _Level
 
 
-def peak_memory(step: Step, rank: int) -> dict[str, int]:
+def peak_memory(step: PlannedStep, rank: int) -> dict[str, int]:
     """Bytes by kind, at the pipeline rank's fullest moment."""
     walk = _Walk(step, rank)
     others = sum(w.size * w.dtype.itemsize for w in step.workload.others if w.trainable)
-    level = peak = _Level(gradients=others // (step.axes["fold"] if step.zero > 1 else 1))
-    passes: dict[tuple[str, Stage, bool], _Pass] = {}
+    level = peak = _Level(gradients=others // (step.axes["shard"] if step.zero > 1 else 1))
+    passes: dict[tuple[str, Stage, bool], _PassMemory] = {}
     has_gradients: set[int] = set()
     postponed = step.layout.schedule == "zero-bubble"
-    for kind, part, number in step.schedule[rank]:
+    for kind, micro_batch, number in step.schedule[rank]:
         # A postponed backward pass keeps about as much as it was given, until it is finished.
         if postponed and kind == "backward":
             continue
-        stage, is_first = step.stage(part, number), number not in has_gradients
+        stage, is_first = step.stage(micro_batch, number), number not in has_gradients
         if (key := (kind, stage, is_first)) not in passes:
             passes[key] = walk.forward(stage) if kind == "forward" else walk.backward(*key[1:])
         peak = max(peak, _sum(level, passes[key].peak), key=sum)
@@ -60,10 +60,10 @@ def _sum(first: _Level, second: _Level) -> _Level:
 
 
 class _Walk:
-    def __init__(self, step: Step, rank: int) -> None:
+    def __init__(self, step: PlannedStep, rank: int) -> None:
         self._step, self._rank, self._buckets = step, rank, step.buckets[rank]
-        self._bucket_of = {name: bucket for bucket in self._buckets for name in bucket.pieces}
-        # Under zero=3, the bytes of each unit while it is whole.
+        self._bucket_of = {name: bucket for bucket in self._buckets for name in bucket.numels}
+        # Under zero=3, the bytes of each unit while it is unsharded.
         self._units: Counter[str] = Counter()
         for bucket in self._buckets:
             if (division := step.division(bucket)).zero == 3:
@@ -94,29 +94,29 @@ class _Walk:
         return state, sum(sizes) if on_gpu else int(max(sizes, default=0) * min(stepper.states, 2))
 
     def _gathered(self, blocks: list[str], place: int, way: int) -> int:
-        """What is outside the blocks stays whole, beside one block and the next that is due."""
+        """What is outside the blocks stays unsharded, beside one block and the next that is due."""
         if not self._units or not blocks[place]:
             return self._units[""]
         upcoming = blocks[place + way] if 0 <= place + way < len(blocks) else ""
         return sum(self._units[block] for block in {"", blocks[place], upcoming})
 
-    def forward(self, stage: Stage) -> _Pass:
+    def forward(self, stage: Stage) -> _PassMemory:
         blocks = [block for block, _, _ in stage.calls]
         alive, peak = sum(whole for whole, _ in stage.received), _Level()
         for place, (_, segment, _) in enumerate(stage.calls):
             here = _Level(alive + segment.forward.peak, 0, self._gathered(blocks, place, 1))
             peak, alive = max(peak, here, key=sum), alive + segment.forward.change
         sending = _Level(alive, 0, sum(whole for whole, _ in stage.handed))
-        return _Pass(max(peak, sending, key=sum), _Level(alive))
+        return _PassMemory(max(peak, sending, key=sum), _Level(alive))
 
-    def backward(self, stage: Stage, is_first: bool) -> _Pass:
+    def backward(self, stage: Stage, is_first: bool) -> _PassMemory:
         step, blocks = self._step, [block for block, _, _ in stage.calls]
         uses = Counter(name for _, _, names in stage.calls for name in names)
         left = Counter(self._bucket_of[name] for name in uses.elements() if name in self._bucket_of)
         arrived: set[str] = set()
         flying: deque[int] = deque(maxlen=IN_FLIGHT)
         alive, lasting, peak = sum(whole for whole, _ in stage.handed), 0, _Level()
-        waiting = Counter[Bucket]()
+        waiting = Counter[PlannedBucket]()
         is_direct = step.workload.fuses(step.layout) and step.layout.tp * step.layout.cp == 1
 
         def note(activations: int, gradients: int, place: int) -> None:
@@ -134,19 +134,19 @@ class _Walk:
             alive += -segment.forward.change if block else span.change
             for name in names:
                 bucket = self._bucket_of[name]
-                size = bucket.pieces[name] * bucket.first.compute_dtype.itemsize
-                room = sum(bucket.pieces.values()) * bucket.first.compute_dtype.itemsize
+                size = bucket.numels[name] * bucket.first.compute_dtype.itemsize
+                room = sum(bucket.numels.values()) * bucket.first.compute_dtype.itemsize
                 if name in arrived:
                     # A tied weight's second gradient and, unless it is added in place, their sum.
                     note(alive, size if is_direct else 2 * size, place)
-                elif not is_direct or arrived.isdisjoint(bucket.pieces):
+                elif not is_direct or arrived.isdisjoint(bucket.numels):
                     # Kernels write into the bucket's buffer, which the first of them makes.
                     waiting[bucket] += room if is_direct else size
                     note(alive, 0, place)
                 arrived.add(name)
                 left[bucket] -= 1
                 if not left[bucket]:
-                    if not is_direct and len(bucket.pieces) > 1:
+                    if not is_direct and len(bucket.numels) > 1:
                         note(alive, room, place)
                     del waiting[bucket]
                     kept, in_flight = self._reduced(bucket, is_first)
@@ -154,13 +154,13 @@ class _Walk:
                     if in_flight:
                         note(alive, in_flight, place)
                         flying.append(in_flight)
-        return _Pass(peak, _Level(-self.forward(stage).change.activations, lasting))
+        return _PassMemory(peak, _Level(-self.forward(stage).change.activations, lasting))
 
-    def _reduced(self, bucket: Bucket, is_first: bool) -> tuple[int, int]:
+    def _reduced(self, bucket: PlannedBucket, is_first: bool) -> tuple[int, int]:
         """The bytes of a bucket's gradient that stay, and those held only while it is summed."""
         division, itemsize = self._step.division(bucket), bucket.first.dtype.itemsize
         whole, shard = division.whole(bucket) * itemsize, division.shard(bucket) * itemsize
-        if division.zero == 1 and len(self._step.parts) == 1:
+        if division.zero == 1 and len(self._step.micro_batches) == 1:
             return shard, whole
         if division.zero < 2:
             return whole * is_first, 0

@@ -10,7 +10,7 @@ import numpy as np
 
 from isotrain.layout import Layout
 from isotrain.planner.cost import LABELS, Prediction
-from isotrain.planner.report import Report
+from isotrain.planner.report import PlanReport
 from isotrain.planner.timing import PARTS
 from isotrain.units import size_text, time_text
 
@@ -18,7 +18,7 @@ _MOST_HOSTS, _MOST_EVENTS = 64, 6000
 _STAGE_COLOURS = 8
 
 
-def page(report: Report) -> str:
+def page(report: PlanReport) -> str:
     predictions, limit = report.predictions, report.ranking.limit
     best, (title, *facts) = predictions[0], report.heading
     style = resources.files(__package__).joinpath("page.css").read_text(encoding="utf-8")
@@ -88,7 +88,7 @@ def _bars(
         legend.append(("limit", f"limit, {text(limit)}"))
         mark = _tag("b", "", "limit", style=f"left:{limit / scale:.3%}")
     for layout, values in rows:
-        pieces = (
+        numels = (
             _tag(
                 "span",
                 "",
@@ -100,7 +100,7 @@ def _bars(
             if values.get(part)
         )
         label, total = _tag("code", _breakable(str(layout))), text(sum(values.values()))
-        cells += [label, _tag("div", [*pieces, mark], "bar"), _tag("div", total, "total")]
+        cells += [label, _tag("div", [*numels, mark], "bar"), _tag("div", total, "total")]
     return _legend(legend) + _tag("div", cells, "bars")
 
 
@@ -138,10 +138,10 @@ def _timeline(prediction: Prediction) -> str:
         spans = (
             _tag(
                 "span",
-                str(event.part) if event.end - event.start > end / 60 else "",
+                str(event.micro_batch) if event.end - event.start > end / 60 else "",
                 f"{event.kind}-pass" + " odd" * (event.stage >= len(timeline)),
                 style=f"left:{event.start / end:.3%};width:{(event.end - event.start) / end:.3%}",
-                title=f"{event.kind}, micro-batch {event.part}, stage {event.stage}",
+                title=f"{event.kind}, micro-batch {event.micro_batch}, stage {event.stage}",
             )
             for event in events[:count]
         )

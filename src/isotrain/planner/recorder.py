@@ -1,4 +1,4 @@
-"""Notes the work and the memory of one forward and backward pass, block by block."""
+"""Records the operators, collectives and memory of a forward and backward pass, by block."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
 
 
 @dataclass(eq=False)
-class Span:
+class TraceSpan:
     """One direction of one segment. Bytes are relative to what was alive when it began."""
 
     work: Work = field(default_factory=Work)
@@ -40,11 +40,11 @@ class Span:
 
 
 @dataclass(eq=False)
-class Segment:
+class TraceSegment:
     """A call of a block, or what runs between two."""
 
-    forward: Span = field(default_factory=Span)
-    backward: Span = field(default_factory=Span)
+    forward: TraceSpan = field(default_factory=TraceSpan)
+    backward: TraceSpan = field(default_factory=TraceSpan)
     # The weights that get a gradient here, named from the block or else from the model.
     trained: list[str] = field(default_factory=list)
     # Pairs of such a name and the ranks over which the store sums that weight's gradient.
@@ -52,23 +52,23 @@ class Segment:
     recomputed: Work = field(default_factory=Work)
     # The length of the sequence that a block returns, if it returns one.
     length: int = 0
-    # Bytes of each tensor that a block returns: whole, and this rank's part.
+    # Bytes of each tensor that a block returns: full, and this rank's shard.
     handed: list[tuple[int, int]] = field(default_factory=list)
 
 
 class Recorder:
     def __init__(self) -> None:
         # Each segment in the order of the forward pass, with its block's name or else "".
-        self.calls: list[tuple[str, Segment]] = []
-        self._segments: list[Segment] = []
+        self.calls: list[tuple[str, TraceSegment]] = []
+        self._segments: list[TraceSegment] = []
         self._first_nodes: list[int] = []
         self._storages: dict[int, weakref.ref[torch.UntypedStorage]] = {}
         self._terms: dict[int, set[Message]] = {}
         self.recomputing = False
         self.begin("")
 
-    def begin(self, block: str) -> Segment:
-        self._segment = segment = Segment()
+    def begin(self, block: str) -> TraceSegment:
+        self._segment = segment = TraceSegment()
         self._span, self._left_block = segment.forward, False
         self.calls.append((block, segment))
         self._segments.append(segment)
@@ -111,7 +111,7 @@ class Recorder:
         span.peak_with_gradients = max(span.peak_with_gradients, span.change + span.gradients)
 
     def add_term(self, weight: Tensor, group: Group, _: Tensor) -> None:
-        axes = cast(_PaperGroup, group).axes
+        axes = cast(_FakeGroup, group).axes
         self._terms.setdefault(id(weight), set()).add(Message(group.name, axes, "all_reduce", 0))
 
     def arrived(self, name: str, weight: Tensor) -> None:
@@ -158,7 +158,7 @@ class _LoneJob:
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
 
 
-class PaperMesh(Mesh):
+class FakeMesh(Mesh):
     """The first rank's view of a mesh whose collectives are noted, and move nothing."""
 
     def __init__(self, layout: Layout, recorder: Recorder) -> None:
@@ -169,12 +169,12 @@ class PaperMesh(Mesh):
         size = 1
         for axis in () if host else axes:
             size *= self.sizes[axis]
-        group = _PaperGroup(name, tuple(range(size)), 0, None, Counter())
+        group = _FakeGroup(name, tuple(range(size)), 0, None, Counter())
         group.axes, group.recorder = axes, self._recorder
         return group
 
 
-class _PaperGroup(Group):
+class _FakeGroup(Group):
     axes: tuple[str, ...]
     recorder: Recorder
 

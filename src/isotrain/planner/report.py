@@ -1,4 +1,4 @@
-"""A ranking in words and as plain values."""
+"""A ranking of layouts, as text and as plain values."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ class Measurement(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Report:
+class PlanReport:
     name: str
     model: CostModel
     ranking: Ranking

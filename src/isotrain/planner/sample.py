@@ -1,4 +1,4 @@
-"""A batch to plan with, how to get a loss from it, and a look at a loader that leaves no mark."""
+"""A sample batch to plan with, the loss to take of it, and a peek at a loader."""
 
 from __future__ import annotations
 
@@ -97,7 +97,7 @@ def _scored(output: Any, target: Tensor) -> Tensor:
         return first.mean()
     if target.dtype == torch.int64 and target.shape == first.shape[:-1]:
         return F.cross_entropy(first.flatten(0, -2), torch.zeros_like(target).flatten())
-    return (first.whole() if isinstance(first, Wrapper) else first).square().mean()
+    return (first.full_tensor() if isinstance(first, Wrapper) else first).square().mean()
 
 
 def undisturbed() -> contextlib.AbstractContextManager[None]:

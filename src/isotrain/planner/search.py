@@ -13,7 +13,7 @@ from isotrain.layout import Layout
 from isotrain.planner.cost import CostModel, Prediction
 from isotrain.planner.sketch import sketch
 from isotrain.planner.space import COLUMNS, RECOMPUTE, Space
-from isotrain.planner.step import part_sizes
+from isotrain.planner.step import micro_batch_sizes
 from isotrain.planner.workload import Untraceable
 from isotrain.units import size_text
 
@@ -112,7 +112,7 @@ class _Search:
 
     def _is_traced(self, layout: Layout) -> bool:
         workload = self._model.workload
-        return workload.is_traced(layout, part_sizes(layout, workload.sample.rows)[0])
+        return workload.is_traced(layout, micro_batch_sizes(layout, workload.sample.rows)[0])
 
     def _predict(self, row: int) -> Prediction | None:
         self._open[row], kin = False, self._kin == self._kin[row]

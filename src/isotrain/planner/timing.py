@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from isotrain.planner.hardware import Hardware
-from isotrain.planner.step import Stage, Step
-from isotrain.planner.traffic import Traffic, hop_messages
+from isotrain.planner.step import PlannedStep, Stage
+from isotrain.planner.traffic import Traffic, p2p_messages
 from isotrain.planner.work import Message, Operation, Work
 
 # isotrain's own Python, in units of the time that the host takes to issue one operator: for a call
-# that the global batch watches, for one on a split tensor, for each weight in a step, for each
+# that the global batch watches, for one on a sharded tensor, for each weight in a step, for each
 # bucket that is summed or gathered, and for each call that a pipeline stands in for.
 _WATCHED_CALL, _SPLIT_CALL, _WEIGHT, _BUCKET, _STAGED_CALL = 5.0, 22.0, 15.0, 30.0, 45.0
 # A calibration keeps the fastest run, with warm caches. In a step, a CPU's kernels take longer.
@@ -26,7 +26,7 @@ class Event(NamedTuple):
     """One action of one pipeline rank."""
 
     kind: str
-    part: int
+    micro_batch: int
     stage: int
     start: float
     end: float
@@ -81,8 +81,8 @@ class Clock:
         return (seconds + hardware.kernel) * self.slowdown
 
 
-class Timing:
-    def __init__(self, step: Step, clock: Clock, traffic: list[Traffic]) -> None:
+class StepTiming:
+    def __init__(self, step: PlannedStep, clock: Clock, traffic: list[Traffic]) -> None:
         self._step, self._clock, self._hardware = step, clock, clock.hardware
         self._costs: dict[tuple[Stage, str], _Cost] = {}
         self._messages: dict[Message, float] = {}
@@ -94,8 +94,8 @@ class Timing:
         after = [self._outside_passes(rank, traffic[rank], busy[rank]) for rank in ranks]
         self.seconds = max(busy, key=lambda seconds: sum(seconds.values()))
         self.seconds["bubble"] = max(played - sum(self.seconds.values()), 0) * (len(ranks) > 1)
-        for part, seconds in max(after, key=lambda seconds: sum(seconds.values())).items():
-            self.seconds[part] += seconds
+        for micro_batch, seconds in max(after, key=lambda seconds: sum(seconds.values())).items():
+            self.seconds[micro_batch] += seconds
 
     def _message(self, message: Message) -> float:
         if message not in self._messages:
@@ -118,10 +118,12 @@ class Timing:
         seconds, host = cost.seconds, 0.0
         for segment, count in Counter(segment for _, segment, _ in stage.calls).items():
             works = {"compute": segment.backward.work, "recompute": segment.recomputed}
-            for part, work in ({"compute": segment.forward.work} if forward else works).items():
+            for micro_batch, work in (
+                {"compute": segment.forward.work} if forward else works
+            ).items():
                 kernels, products, attention = clock.device(work)
-                seconds[part] += kernels * count
-                cost.products += products * count * (part == "compute")
+                seconds[micro_batch] += kernels * count
+                cost.products += products * count * (micro_batch == "compute")
                 host += clock.host(work, step.has_store) * count
                 for message, repeats in work.messages.items():
                     seconds[message.group] += self._message(message) * repeats * count
@@ -129,7 +131,7 @@ class Timing:
                 ring = Counter({m: n for m, n in work.messages.items() if m.kind == "send"})
                 seconds["cp"] -= min(self._all(ring), attention * self._hardware.overlap) * count
         if step.layout.pp > 1:
-            for message, repeats in hop_messages(step, stage, forward).items():
+            for message, repeats in p2p_messages(step, stage, forward).items():
                 seconds[message.group] += self._message(message) * repeats
             host += clock.python(_STAGED_CALL * self._staged_calls() * forward)
         if step.layout.schedule == "zero-bubble" and not forward:
@@ -142,32 +144,34 @@ class Timing:
         return cost
 
     def _staged_calls(self) -> int:
-        calls = [call for stage in self._step.stages[self._step.parts[0]] for call in stage.calls]
+        calls = [
+            call for stage in self._step.stages[self._step.micro_batches[0]] for call in stage.calls
+        ]
         return sum(2 if block else segment.forward.work.calls for block, segment, _ in calls)
 
     def _play(self) -> list[list[Event]]:
         """Run each rank's actions in order, each once the stage that feeds it has finished."""
         step, ends = self._step, dict[tuple[str, int, int], float]()
-        last = len(step.stages[step.parts[0]]) - 1
+        last = len(step.stages[step.micro_batches[0]]) - 1
         timeline: list[list[Event]] = [[] for _ in step.schedule]
         while len(ends) < sum(map(len, step.schedule)):
             for actions, events in zip(step.schedule, timeline, strict=True):
                 while len(events) < len(actions):
-                    kind, part, number = action = actions[len(events)]
+                    kind, micro_batch, number = action = actions[len(events)]
                     source = number + {"forward": -1, "backward": 1}.get(kind, last + 1)
-                    ready = ends.get((kind, part, source)) if 0 <= source <= last else 0.0
+                    ready = ends.get((kind, micro_batch, source)) if 0 <= source <= last else 0.0
                     if ready is None:
                         break
                     start = max(ready, events[-1].end if events else 0.0)
-                    ends[action] = start + self._cost(step.stage(part, number), kind).total
+                    ends[action] = start + self._cost(step.stage(micro_batch, number), kind).total
                     events.append(Event(*action, start, ends[action]))
         return timeline
 
     def _busy(self, rank: int) -> defaultdict[str, float]:
         step, seconds = self._step, defaultdict[str, float](float)
         for key, count in step.passes(rank).items():
-            for part, spent in self._cost(*key).seconds.items():
-                seconds[part] += spent * count
+            for micro_batch, spent in self._cost(*key).seconds.items():
+                seconds[micro_batch] += spent * count
         return seconds
 
     def _outside_passes(
@@ -176,7 +180,7 @@ class Timing:
         step, hardware, stepper = self._step, self._hardware, self._step.workload.stepper
         bandwidth = hardware.operators.get("optimizer", hardware.memory_bandwidth)
         bandwidth /= self._clock.slowdown
-        stepped, parts = sum(step.stepped_bytes(rank)), len(step.parts)
+        stepped, micro_batches = sum(step.stepped_bytes(rank)), len(step.micro_batches)
         fused = stepper.fuses and step.has_store
         optimizer = stepped * (3 + stepper.states * (2 if fused else 6)) / bandwidth
         offloaded = 2 * stepped * stepper.states * (step.layout.offload != "none")
@@ -184,17 +188,19 @@ class Timing:
         optimizer += offloaded / hardware.disk_bandwidth * (step.layout.offload == "disk")
 
         # Each later micro-batch is added to the gradient, which is scaled once at the end.
-        gradients = stepped * (step.axes["fold"] * step.axes["ep"] if step.zero == 1 else 1)
-        adding = gradients * (3 * (parts - 1) + 2 * (parts > 1)) / bandwidth
+        gradients = stepped * (step.axes["shard"] * step.axes["ep"] if step.zero == 1 else 1)
+        adding = gradients * (3 * (micro_batches - 1) + 2 * (micro_batches > 1)) / bandwidth
 
         computing = busy["compute"] + busy["recompute"]
-        window = computing * (1 if step.zero == 3 else 2 / 3) / (1 if step.zero > 1 else parts)
+        window = (
+            computing * (1 if step.zero == 3 else 2 / 3) / (1 if step.zero > 1 else micro_batches)
+        )
         during = self._all(traffic.during_passes)
         unhidden = max(map(self._message, traffic.during_passes), default=0.0)
         exposed = max(during - hardware.overlap * window, unhidden)
 
         collectives = traffic.during_passes.total() + traffic.after_update.total()
-        weights = len(step.workload.weights) * (1 + (parts - 1) / 4) * step.has_store
+        weights = len(step.workload.weights) * (1 + (micro_batches - 1) / 4) * step.has_store
         units = _WEIGHT * weights + _BUCKET * collectives * (not hardware.gpu)
         return {
             "compute": adding,

@@ -1,6 +1,6 @@
-"""Rehearse one rank's forward and backward pass on hollow tensors.
+"""Trace one rank's forward and backward pass on fake tensors.
 
-Tensor parallelism, the ring and recomputation are the code that trains, so what a rehearsal sends
+Tensor parallelism, the ring and recomputation are the code that trains, so what a trace sends
 and keeps is what a run does. A block is run twice at most; its likes repeat the second record.
 """
 
@@ -23,11 +23,11 @@ from isotrain.layout import Layout
 from isotrain.nn.moe import Experts
 from isotrain.parallel.data.graph import collect_terms, shared_leaf, walk
 from isotrain.parallel.intercept import Forward, swapped
-from isotrain.parallel.plan import Entry, Plan
+from isotrain.parallel.plan import ParamPlan, Plan
 from isotrain.parallel.recompute import recompute
 from isotrain.parallel.tensor import Placed, TensorParallel
-from isotrain.planner.hollow import Hollow, HollowMode
-from isotrain.planner.recorder import CallCounter, PaperMesh, Recorder, Segment
+from isotrain.planner.fake import FakeMode, FakeTensor
+from isotrain.planner.recorder import CallCounter, FakeMesh, Recorder, TraceSegment
 from isotrain.planner.sample import undisturbed
 from isotrain.planner.work import Message
 from isotrain.sharding.regions import region_shape
@@ -42,7 +42,7 @@ if TYPE_CHECKING:
 class Trace:
     """Each segment in the order of the forward pass, with its block's name or else ""."""
 
-    calls: list[tuple[str, Segment]]
+    calls: list[tuple[str, TraceSegment]]
     # The blocks that were run, and not copied.
     ran: frozenset[str]
     # The names of the weights that each call gives a gradient.
@@ -56,21 +56,21 @@ class Trace:
         return sum(s.forward.work.dispatches + s.backward.work.dispatches for s in segments)
 
 
-def traced_part(layout: Layout) -> Layout:
+def traced_layout(layout: Layout) -> Layout:
     """The keys that change what one rank's pass over a micro-batch looks like."""
     grid = {key: getattr(layout, key) for key in ("tp", "tp_mode", "depth", "sp", "cp")}
     return Layout(dp=layout.ep, ep=layout.ep, recompute=layout.recompute, **grid)
 
 
-class Rehearsal:
-    """`needed` names the blocks that an earlier rehearsal had to run."""
+class FakeRun:
+    """`needed` names the blocks that an earlier trace had to run."""
 
     def __init__(self, workload: Workload, layout: Layout, needed: frozenset[str] | None) -> None:
         self._workload, self._layout, self._needed = workload, layout, needed
         self._model, self._recorder = workload.model, Recorder()
         self._tensor: TensorParallel | None = None
-        # For each kind of call: how often it ran, its latest record, and the form of its result.
-        self._seen: dict[Hashable, tuple[int, Segment, Hashable]] = {}
+        # For each kind of call: how often it ran, its latest record, and the shape of its result.
+        self._seen: dict[Hashable, tuple[int, TraceSegment, Hashable]] = {}
         self._output: Any = None
         self._ran: set[str] = set()
 
@@ -81,12 +81,12 @@ class Rehearsal:
             batch = workload.sample.with_rows(rows)
             inside = {m for block in workload.blocks.values() for m in block.modules()}
             outside = [(n, m) for n, m in self._model.named_modules() if m not in inside]
-            show, mode = self._pieces(outside), HollowMode(recorder, workload.known_shapes)
+            show, mode = self._shards(outside), FakeMode(recorder, workload.known_shapes)
             with mode, CallCounter(recorder, workload.on_gpu, fuses):
                 with show():
                     loss = workload.loss(self._model, batch)
                 self._output = None
-                loss = loss.whole() if isinstance(loss, Wrapper) else loss
+                loss = loss.full_tensor() if isinstance(loss, Wrapper) else loss
                 if loss.requires_grad:
                     self._collect_terms(loss)
                     run_backward([loss], [torch.ones_like(loss)])
@@ -107,7 +107,7 @@ class Rehearsal:
     def _installed(self) -> Iterator[None]:
         workload, layout = self._workload, self._layout
         if layout.tp * layout.cp > 1:
-            mesh = PaperMesh(layout, self._recorder)
+            mesh = FakeMesh(layout, self._recorder)
             self._tensor = TensorParallel(self._model, mesh, self._plan_of_what_runs())
             mesh.phase.in_lockstep = True
         spread = list(workload.experts.values()) if layout.ep > 1 else []
@@ -127,11 +127,11 @@ class Rehearsal:
         workload, entries = self._workload, dict(self._workload.plan.entries)
         for weight in workload.weights.values():
             if weight.block and self._needed is not None and weight.block not in self._needed:
-                entries[weight.name] = Entry(weight.shape)
+                entries[weight.name] = ParamPlan(weight.shape)
         return Plan(entries)
 
-    def _pieces(self, modules: Iterable[tuple[str, nn.Module]]) -> Any:
-        """A context manager that shows the modules this rank's pieces. No two uses are tied."""
+    def _shards(self, modules: Iterable[tuple[str, nn.Module]]) -> Any:
+        """A context manager that shows the modules this rank's shards. No two uses are tied."""
         places, pairs, tensor = [], [], self._tensor
         for prefix, module in modules:
             table = own_parameters(module)
@@ -141,14 +141,14 @@ class Rehearsal:
                 shape = region_shape(regions[0]) if regions else weight.shape
                 if weight.of_experts:
                     shape = (-(-shape[0] // self._layout.ep), *shape[1:])
-                piece = Hollow.of(shape, weight.compute_dtype).requires_grad_(weight.trainable)
+                shard = FakeTensor.of(shape, weight.compute_dtype).requires_grad_(weight.trainable)
                 if weight.trainable:
                     arrived = functools.partial(
                         self._recorder.arrived, f"{prefix}.{name}".lstrip(".")
                     )
-                    piece.register_post_accumulate_grad_hook(arrived)
+                    shard.register_post_accumulate_grad_hook(arrived)
                 places.append((table, name))
-                pairs.append((parameter, piece))
+                pairs.append((parameter, shard))
         return lambda: swapped(places, [tensor.wrap(*p) if tensor else p[1] for p in pairs])
 
     def _run_block(
@@ -157,14 +157,14 @@ class Rehearsal:
         recorder, tensor = self._recorder, self._tensor
         with without_modes():
             kind = self._workload.kinds[name], _forms((args, kwargs))
-            count, segment, result = self._seen.get(kind, (0, Segment(), None))
+            count, segment, result = self._seen.get(kind, (0, TraceSegment(), None))
             copies = name not in self._needed if self._needed is not None else count > 1
             if copies and count and _forms(self._output) == result:
                 recorder.calls.append((name, segment))
                 return self._output
             self._ran.add(name)
             self._output, segment = None, recorder.begin(name)
-            show = self._pieces(block.named_modules())
+            show = self._shards(block.named_modules())
 
         def shown(*args: Any, **kwargs: Any) -> Any:
             recorder.recomputing = in_backward()
@@ -195,13 +195,13 @@ class Rehearsal:
         """With even routing, a rank's few experts get as many tokens as it sends out."""
         ranks, recorder = self._layout.ep, self._recorder
         given = inspect.signature(forward).bind(*args, **kwargs).args
-        tokens, choices, *gates = (x.whole() if isinstance(x, Wrapper) else x for x in given)
+        tokens, choices, *gates = (x.full_tensor() if isinstance(x, Wrapper) else x for x in given)
         held = len(next(module.parameters()))
 
         def exchanged(compute: Any, rows: Tensor) -> Tensor:
             order = torch.arange(len(rows))
-            arrived = _Exchange.apply(rows, recorder, ranks)  # type: ignore[no-untyped-call]
-            results: Tensor = _Exchange.apply(compute(arrived[order])[order], recorder, ranks)  # type: ignore[no-untyped-call]
+            arrived = _FakeAllToAll.apply(rows, recorder, ranks)  # type: ignore[no-untyped-call]
+            results: Tensor = _FakeAllToAll.apply(compute(arrived[order])[order], recorder, ranks)  # type: ignore[no-untyped-call]
             return results
 
         if isinstance(module, Experts):
@@ -220,7 +220,7 @@ class Rehearsal:
         return mixed.sum(1).to(tokens.dtype)
 
 
-class _Exchange(torch.autograd.Function):
+class _FakeAllToAll(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, recorder: Recorder, ranks: int) -> Tensor:
         ctx.way_back = recorder, ranks
@@ -230,7 +230,7 @@ class _Exchange(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return _Exchange.apply(gradient, *ctx.way_back), None, None  # type: ignore[no-untyped-call]
+        return _FakeAllToAll.apply(gradient, *ctx.way_back), None, None  # type: ignore[no-untyped-call]
 
 
 def _forms(nest: Any) -> tuple[Any, ...]:

@@ -1,4 +1,4 @@
-"""The messages of a step that no trace shows: those of the data ranks and of the pipeline."""
+"""The collectives that no trace shows: data parallelism's, and the pipeline's P2P messages."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from isotrain.parallel.pipeline.schedules import stages_a_rank
-from isotrain.planner.holdings import Bucket
-from isotrain.planner.step import Stage, Step
+from isotrain.planner.buckets import PlannedBucket
+from isotrain.planner.step import PlannedStep, Stage
 from isotrain.planner.work import Message
 
 
@@ -22,8 +22,12 @@ class Traffic:
     tied: Counter[Message] = field(default_factory=Counter)
 
 
-def weight_traffic(step: Step, rank: int) -> Traffic:
-    traffic, parts, outside_gathers = Traffic(), len(step.parts), _outside_gathers(step, rank)
+def weight_traffic(step: PlannedStep, rank: int) -> Traffic:
+    traffic, micro_batches, outside_gathers = (
+        Traffic(),
+        len(step.micro_batches),
+        _outside_gathers(step, rank),
+    )
 
     def add(to: Counter[Message], kind: str, axes: tuple[str, ...], whole: int, count: int) -> None:
         ranks = math.prod(step.axes[axis] for axis in axes)
@@ -31,7 +35,7 @@ def weight_traffic(step: Step, rank: int) -> Traffic:
             to[Message("pp" if axes == ("pp",) else "dp", axes, kind, sent)] += count
 
     shared: dict[str, set[Message]] = {}
-    for stage in step.stages[step.parts[0]][rank :: step.layout.pp]:
+    for stage in step.stages[step.micro_batches[0]][rank :: step.layout.pp]:
         for name, message in stage.shared:
             shared.setdefault(name, set()).add(message)
 
@@ -41,12 +45,12 @@ def weight_traffic(step: Step, rank: int) -> Traffic:
         gradients = division.whole(bucket) * first.dtype.itemsize
         if division.zero == 3:
             ahead = step.passes_ahead(rank).total() // stages_a_rank(step.layout)
-            count = 2 * parts + ahead if first.block else outside_gathers
+            count = 2 * micro_batches + ahead if first.block else outside_gathers
             add(traffic.during_passes, "all_gather", division.shards, weights, count)
         if not step.is_trained(bucket):
             continue
         # From zero=2 on, gradients are summed after every micro-batch.
-        passes = parts * _own_stages(step, bucket, rank) if step.zero > 1 else 1
+        passes = micro_batches * _own_stages(step, bucket, rank) if step.zero > 1 else 1
         for message in _shared_sums(step, bucket, shared):
             traffic.during_passes[message] += passes
         passes *= 1 + (step.zero > 1 and _is_partly_postponed(step, bucket))
@@ -59,7 +63,7 @@ def weight_traffic(step: Step, rank: int) -> Traffic:
         if division.zero < 3:
             add(traffic.after_update, "all_gather", division.shards, weights, 1)
         holders = len({stage % step.layout.pp for stage in bucket.stages})
-        for elements in bucket.pieces.values() if holders > 1 else ():
+        for elements in bucket.numels.values() if holders > 1 else ():
             size = min(elements, division.shard(bucket)) if division.zero else elements
             size *= first.dtype.itemsize
             if holders == step.layout.pp:
@@ -69,10 +73,12 @@ def weight_traffic(step: Step, rank: int) -> Traffic:
     return traffic
 
 
-def _shared_sums(step: Step, bucket: Bucket, shared: dict[str, set[Message]]) -> Iterator[Message]:
+def _shared_sums(
+    step: PlannedStep, bucket: PlannedBucket, shared: dict[str, set[Message]]
+) -> Iterator[Message]:
     """The all-reduces of a bucket's gradients over the `cp` and `tp` ranks that share them."""
     sizes: Counter[Message] = Counter()
-    for name, elements in bucket.pieces.items():
+    for name, elements in bucket.numels.items():
         for message in shared.get(name, ()):
             sizes[message] += elements * bucket.first.compute_dtype.itemsize
     for message, size in sizes.items():
@@ -80,21 +86,21 @@ def _shared_sums(step: Step, bucket: Bucket, shared: dict[str, set[Message]]) ->
         yield message._replace(sent=2 * size * (ranks - 1) // ranks)
 
 
-def _is_partly_postponed(step: Step, bucket: Bucket) -> bool:
+def _is_partly_postponed(step: PlannedStep, bucket: PlannedBucket) -> bool:
     """Under zero-bubble, matrices get their gradients a pass later than the biases beside them."""
     layout, weights = step.layout, step.workload.weights
     if layout.schedule != "zero-bubble" or layout.micro == 1:
         return False
-    are_matrices = {len(weights[name].shape) == 2 for name in bucket.pieces if bucket.first.block}
+    are_matrices = {len(weights[name].shape) == 2 for name in bucket.numels if bucket.first.block}
     return len(are_matrices) == 2
 
 
-def _own_stages(step: Step, bucket: Bucket, rank: int) -> int:
+def _own_stages(step: PlannedStep, bucket: PlannedBucket, rank: int) -> int:
     return sum(stage % step.layout.pp == rank for stage in bucket.stages)
 
 
-def _outside_gathers(step: Step, rank: int) -> int:
-    """The weights outside the blocks stay whole from any pass until a backward pass ends."""
+def _outside_gathers(step: PlannedStep, rank: int) -> int:
+    """The weights outside the blocks stay unsharded from any pass until a backward pass ends."""
     count, is_whole = 0, False
     for action in step.schedule[rank]:
         count += not is_whole and action.kind != "weights"
@@ -102,20 +108,22 @@ def _outside_gathers(step: Step, rank: int) -> int:
     return count
 
 
-def hop_messages(step: Step, stage: Stage, forward: bool) -> Counter[Message]:
-    """A tensor goes between stages whole, so one that is split is gathered first."""
+def p2p_messages(step: PlannedStep, stage: Stage, forward: bool) -> Counter[Message]:
+    """A tensor goes between stages unsharded, so a sharded one is all-gathered first."""
     messages: Counter[Message] = Counter()
     layout = step.layout
     split = tuple(axis for axis in step.axes if axis.startswith("tp"))
     split = ("cp", *split) if layout.sp or layout.tp_mode != "1d" else ("cp",)
-    for whole, part in stage.handed if forward else stage.received:
+    for whole, micro_batch in stage.handed if forward else stage.received:
         messages[Message("pp", ("pp",), "send", whole)] += 1
-        if part < whole:
-            messages[Message("tp" if split[1:] else "cp", split, "all_gather", whole - part)] += 1
+        if micro_batch < whole:
+            messages[
+                Message("tp" if split[1:] else "cp", split, "all_gather", whole - micro_batch)
+            ] += 1
     return messages
 
 
-def bytes_sent(step: Step, rank: int, traffic: Traffic) -> dict[str, int]:
+def bytes_sent(step: PlannedStep, rank: int, traffic: Traffic) -> dict[str, int]:
     """By group, as `Mesh.traffic` counts them."""
     counted = [(messages, 1) for messages in vars(traffic).values()]
     layout, sent = step.layout, Counter[str]()
@@ -127,7 +135,7 @@ def bytes_sent(step: Step, rank: int, traffic: Traffic) -> dict[str, int]:
     for (stage, kind), count in (step.passes(rank) + step.passes_ahead(rank)).items():
         if kind == "weights":
             continue
-        counted.append((hop_messages(step, stage, kind == "forward"), count))
+        counted.append((p2p_messages(step, stage, kind == "forward"), count))
         for segment, calls in Counter(segment for _, segment, _ in stage.calls).items():
             backward = (segment.backward.work, segment.recomputed)
             works = (segment.forward.work,) if kind == "forward" else backward

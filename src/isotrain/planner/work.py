@@ -1,4 +1,4 @@
-"""What a stretch of a training step asks of a machine, in terms that fit any machine."""
+"""The FLOPs, memory traffic and collectives of some of a step, independent of the hardware."""
 
 from __future__ import annotations
 

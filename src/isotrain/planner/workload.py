@@ -1,4 +1,4 @@
-"""What is to be trained: a weightless twin of the model, a batch, an optimizer and a precision."""
+"""What is to be trained: a copy of the model on the meta device, a batch and an optimizer."""
 
 from __future__ import annotations
 
@@ -28,10 +28,10 @@ from isotrain.parallel.intercept import intercept
 from isotrain.parallel.pipeline.schedules import stages_a_rank
 from isotrain.parallel.pipeline.stages import Stages
 from isotrain.parallel.plan import Plan, infer_plan
-from isotrain.planner.hollow import Hollow
-from isotrain.planner.recorder import PaperMesh, Recorder
+from isotrain.planner.fake import FakeTensor
+from isotrain.planner.recorder import FakeMesh, Recorder
 from isotrain.planner.sample import Sample, undisturbed, ways_to_a_loss
-from isotrain.planner.tracing import Rehearsal, Trace, traced_part
+from isotrain.planner.tracing import FakeRun, Trace, traced_layout
 from isotrain.precision.policy import Policy
 from isotrain.sharding.wrapper import Wrapper
 from isotrain.torch_internals import own_buffers, own_modules, own_parameters
@@ -40,7 +40,7 @@ _LARGEST_REAL_BUFFER = 1 << 20
 
 
 class Untraceable(IsotrainError):
-    """The model does not run on hollow tensors, or not in this layout."""
+    """The model does not run on fake tensors, or not in this layout."""
 
 
 @dataclass(frozen=True)
@@ -184,7 +184,7 @@ class Workload:
 
     @functools.cached_property
     def most_tensor_ranks(self) -> int:
-        """The most ranks along one axis that each get a part of every weight that is split."""
+        """The most ranks along one axis that each get a shard of every sharded weight."""
         split = ((e, e.dim) for e in self.plan.entries.values() if e.dim is not None)
         return min((e.units[-1].count if e.units else e.shape[dim] for e, dim in split), default=1)
 
@@ -195,14 +195,14 @@ class Workload:
         return not is_plain(layout) if self._fuses is None else self._fuses
 
     def is_traced(self, layout: Layout, rows: int) -> bool:
-        return (traced_part(layout), rows, self.fuses(layout)) in self._traces
+        return (traced_layout(layout), rows, self.fuses(layout)) in self._traces
 
     def trace(self, layout: Layout, rows: int) -> Trace:
         """One rank's pass over a micro-batch of `rows`, as if it held every stage."""
-        key = traced_part(layout), rows, self.fuses(layout)
+        key = traced_layout(layout), rows, self.fuses(layout)
         if key not in self._traces:
             try:
-                self._traces[key] = Rehearsal(self, key[0], self._needed).run(rows, key[2])
+                self._traces[key] = FakeRun(self, key[0], self._needed).run(rows, key[2])
             except Exception as error:  # A model may fail in any way.
                 reason = str(error).strip().partition("\n")[0]
                 failure = Untraceable(f"{self.name} fails with {type(error).__name__}: {reason}")
@@ -238,16 +238,16 @@ class Workload:
         if precision.dtype == "fp8":
             precision = dataclasses.replace(precision, dtype="bf16")
         # zero=3 turns off autocast's cache, which holds nothing that autograd does not.
-        mesh = PaperMesh(Layout(dp=1, zero=3), Recorder())
+        mesh = FakeMesh(Layout(dp=1, zero=3), Recorder())
         with warnings.catch_warnings(action="ignore"):
             policy = Policy(precision, mesh, WarnOnce())
-            halved = policy.adapt(self.model)
+            low_precision = policy.adapt(self.model)
         if policy.is_mixed:
             intercept(self.model, policy.run_model)
-        return halved, policy.rounded(self.model) if precision is self.precision else {}
+        return low_precision, policy.rounded(self.model) if precision is self.precision else {}
 
     def _list_weights(
-        self, halved: dict[int, torch.dtype], rounded: dict[int, torch.dtype]
+        self, low_precision: dict[int, torch.dtype], rounded: dict[int, torch.dtype]
     ) -> None:
         owners = {id(p): n for n, b in reversed(self.blocks.items()) for p in b.parameters()}
         stacks = {id(p) for m in self.experts.values() for p in m.parameters(recurse=False)}
@@ -258,7 +258,7 @@ class Workload:
                 owners.get(id(p), ""),
                 tuple(p.shape),
                 p.dtype,
-                halved.get(id(p), p.dtype),
+                low_precision.get(id(p), p.dtype),
                 p.requires_grad,
                 id(p) in stacks,
                 rounded.get(id(p)),
@@ -281,7 +281,7 @@ def _twin(module: nn.Module, made: dict[int, Any]) -> Any:
 
     def on_host(buffer: Tensor) -> Tensor:
         if buffer.numel() > _LARGEST_REAL_BUFFER:
-            return Hollow.of(tuple(buffer.shape), buffer.dtype)
+            return FakeTensor.of(tuple(buffer.shape), buffer.dtype)
         if buffer.is_meta or isinstance(buffer, Wrapper):
             return torch.zeros(buffer.shape, dtype=buffer.dtype, device="cpu")
         return buffer.detach().to("cpu", copy=True)

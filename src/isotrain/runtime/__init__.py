@@ -1,1 +1,1 @@
-"""Processes, the groups that they form, and how they talk."""
+"""The distributed runtime: rendezvous, process groups, the device mesh and the watchdog."""

@@ -1,4 +1,4 @@
-"""Collectives over some of the ranks. A group of one sends nothing."""
+"""A process group, and its collectives. A group of one sends nothing."""
 
 from __future__ import annotations
 

@@ -21,7 +21,7 @@ import torch.distributed as dist
 from isotrain import environment
 from isotrain.environment import Membership
 from isotrain.errors import InputError, IsotrainWarning, suggest
-from isotrain.runtime import host, links, meeting, transport
+from isotrain.runtime import host, links, rendezvous, transport
 from isotrain.runtime.group import Group
 from isotrain.runtime.rollcall import RollCall
 from isotrain.runtime.watchdog import Peer, Watchdog
@@ -149,7 +149,7 @@ class Job:
         patience = max(self.timeout, _TIME_TO_START)
         dist.init_process_group(
             self._backend(),
-            store=meeting.meet(member, patience),
+            store=rendezvous.wait_for_ranks(member, patience),
             rank=member.rank,
             world_size=member.size,
             timeout=timedelta(seconds=patience),

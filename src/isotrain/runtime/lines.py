@@ -1,4 +1,4 @@
-"""Where the user's own code stands."""
+"""Find the file and line of the user's code on the stack, for messages."""
 
 import functools
 import gc

@@ -16,7 +16,7 @@ from isotrain.runtime import host
 _CONNECT = 5.0
 
 
-class Link:
+class Connection:
     """Never blocks. The kernel probes the other host, so its loss closes the link."""
 
     def __init__(self, connection: socket.socket, silence: float) -> None:
@@ -50,7 +50,7 @@ class Link:
 
 def connect(
     rank: int, public: bool, gather: Callable[[Any], list[Any]], silence: float
-) -> tuple[dict[int, Link], list[int]]:
+) -> tuple[dict[int, Connection], list[int]]:
     """This rank's links by peer, and the ranks that could not reach rank 0. All ranks call it."""
     if rank > 0:
         link = _dial(rank, *gather(None)[0])
@@ -64,7 +64,7 @@ def connect(
             reached = gather(True)
             links = _answer(listener, password, sum(reached) - 1)
     unreached = [peer for peer, ok in enumerate(reached) if not ok]
-    return {peer: Link(link, silence) for peer, link in links.items()}, unreached
+    return {peer: Connection(link, silence) for peer, link in links.items()}, unreached
 
 
 def _own_addresses() -> list[str]:

@@ -1,4 +1,4 @@
-"""The ranks of a job as a grid, and the groups along its axes."""
+"""The device mesh: a job's ranks as a grid, and the process groups along its axes."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ from isotrain.runtime.job import Job
 from isotrain.runtime.phase import Phase
 from isotrain.runtime.rollcall import RollCall
 
-DATA_AXES = ("replica", "fold", "ep")
+DATA_AXES = ("replicate", "shard", "ep")
 
 
 class Mesh:
     """Tensor ranks are neighbours, since they talk most, and pipeline stages are furthest apart.
 
-    The axes are `pp`, then `replica`, `fold` and `ep`, which together make `dp`, then `cp`, then
+    The axes are `pp`, then `replicate`, `shard` and `ep`, which together make `dp`, then `cp`, then
     `tp0`, `tp1`, ... for the dimensions of `Layout.tp_grid`.
     """
 
@@ -32,8 +32,8 @@ class Mesh:
         self.model_axes = ("pp", "cp", *self.tp_axes)
         self.sizes = {
             "pp": layout.pp,
-            "replica": layout.replicas,
-            "fold": layout.dp // (layout.replicas * layout.ep),
+            "replicate": layout.replicas,
+            "shard": layout.dp // (layout.replicas * layout.ep),
             "ep": layout.ep,
             "cp": layout.cp,
             **dict(zip(self.tp_axes, layout.tp_grid, strict=True)),

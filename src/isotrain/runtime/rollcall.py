@@ -1,4 +1,4 @@
-"""Ranks say what they are about to do before they do it, so that a mismatch is an error."""
+"""The collective consistency check: ranks compare their next calls, so a mismatch is an error."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A thread in each rank that tells a dead, frozen or departed rank from a slow one.
+"""The watchdog: a thread in each rank that tells a dead, frozen or departed rank from a slow one.
 
 Ranks report to rank 0, which passes the news on. A silent rank may only be holding the GIL, so
 the verdicts rest on what the kernel says wherever it can: a closed link, or a stopped process.
@@ -21,7 +21,7 @@ from isotrain import environment
 from isotrain.errors import IsotrainError, PeerError
 from isotrain.runtime import host
 from isotrain.runtime.lines import main_thread_line, user_line
-from isotrain.runtime.links import Link
+from isotrain.runtime.links import Connection
 
 T = TypeVar("T")
 
@@ -54,7 +54,7 @@ class Watchdog:
     """Watches over the waits that go through `watch`, and over the other ranks."""
 
     def __init__(
-        self, rank: int, peers: Sequence[Peer], links: dict[int, Link], timeout: float
+        self, rank: int, peers: Sequence[Peer], links: dict[int, Connection], timeout: float
     ) -> None:
         self.timeout = timeout
         self.calls = 0

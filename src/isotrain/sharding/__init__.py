@@ -1,1 +1,1 @@
-"""Tensors that have the whole shape but hold only this rank's part."""
+"""Sharded tensors, which have the full shape and hold only this rank's local shard."""

@@ -1,4 +1,4 @@
-"""Parts of a tensor, described by the index ranges that they cover."""
+"""Shards of a tensor, described by the index ranges that they cover."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from torch import Tensor
 
 # Half-open ranges along one dimension, in the order in which they are stored.
 Spans = tuple[tuple[int, int], ...]
-# One entry for each dimension. The part is their product, stored as one dense tensor.
+# One entry for each dimension. The shard is their product, stored as one dense tensor.
 Region = tuple[Spans, ...]
 
 
-def whole_region(shape: Sequence[int]) -> Region:
+def full_region(shape: Sequence[int]) -> Region:
     return tuple(((0, size),) for size in shape)
 
 
@@ -23,19 +23,19 @@ def region_shape(region: Region) -> tuple[int, ...]:
     return tuple(sum(stop - start for start, stop in spans) for spans in region)
 
 
-def take(whole: Tensor, region: Region) -> Tensor:
-    """The part of `whole` that `region` covers; a view where one span a dimension allows it."""
+def take(full: Tensor, region: Region) -> Tensor:
+    """The shard of `full` that `region` covers; a view where one span a dimension allows it."""
     for dim, spans in enumerate(region):
-        if spans != ((0, whole.size(dim)),):
-            parts = [whole.narrow(dim, start, stop - start) for start, stop in spans or ((0, 0),)]
-            whole = parts[0] if len(parts) == 1 else torch.cat(parts, dim)
-    return whole
+        if spans != ((0, full.size(dim)),):
+            parts = [full.narrow(dim, start, stop - start) for start, stop in spans or ((0, 0),)]
+            full = parts[0] if len(parts) == 1 else torch.cat(parts, dim)
+    return full
 
 
 def boxes(flat: Tensor, region: Region, start: int = 0) -> Iterator[tuple[tuple[int, ...], Tensor]]:
-    """Cut elements `start` onward of a flattened part into boxes of the whole tensor.
+    """Split elements `start` onward of a flattened shard into boxes of the full tensor.
 
-    Yields each box's offset in the whole tensor, and the view of `flat` that holds it.
+    Yields each box's offset in the full tensor, and the view of `flat` that holds it.
     """
     taken = 0
     for corner, shape in _dense_boxes(region_shape(region), start, start + flat.numel()):
@@ -46,13 +46,13 @@ def boxes(flat: Tensor, region: Region, start: int = 0) -> Iterator[tuple[tuple[
             yield tuple(offset for offset, _ in pieces), box[tuple(at for _, at in pieces)]
 
 
-def window(whole: Tensor, offset: Sequence[int], shape: Sequence[int]) -> Tensor:
+def window(full: Tensor, offset: Sequence[int], shape: Sequence[int]) -> Tensor:
     """The view of the box at `offset`."""
-    return whole[tuple(slice(at, at + size) for at, size in zip(offset, shape, strict=True))]
+    return full[tuple(slice(at, at + size) for at, size in zip(offset, shape, strict=True))]
 
 
 def _cut(spans: Spans, first: int, count: int) -> list[tuple[int, slice]]:
-    """Where `count` stored positions from `first` lie in the whole, run by run."""
+    """Where `count` stored positions from `first` lie in the full tensor, run by run."""
     runs, position = [], 0
     for start, stop in spans:
         low, high = max(first, position), min(first + count, position + stop - start)

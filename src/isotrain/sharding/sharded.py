@@ -1,4 +1,4 @@
-"""Sharded weights, gradients and optimizer state, which behave as the whole tensor does."""
+"""Sharded weights, gradients and optimizer state, which behave as the full tensor does."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from isotrain.errors import IsotrainError
 from isotrain.runtime.lines import is_called_by
-from isotrain.sharding.spread import Spread
+from isotrain.sharding.spec import ShardingSpec
 from isotrain.sharding.views import FUSED_UPDATES, Gathered
 from isotrain.sharding.wrapper import Function, Wrapper, is_pointwise
 from isotrain.torch_internals import (
@@ -23,7 +23,7 @@ from isotrain.torch_internals import (
     version,
 )
 
-_KEEP_SPREAD = frozenset(
+_KEEP_SPEC = frozenset(
     """detach alias clone contiguous float double half bfloat16 zero_ fill_ copy_
     zeros_like ones_like empty_like full_like""".split()  # noqa: SIM905
 )
@@ -34,35 +34,35 @@ _NORMS = ("norm", "linalg_vector_norm")
 
 
 class Sharded(Wrapper):
-    """Holds `local`, this rank's elements under `spread`, flat.
+    """Holds `local`, this rank's elements under `spec`, flat.
 
-    Elementwise operations and norms work on the local elements. Any other operation gathers the
-    whole tensor first, so that it gives one process's result, and every rank must call it.
+    Elementwise operations and norms work on the local elements. Any other operation all-gathers the
+    full tensor first, so that it gives one process's result, and every rank must call it.
     """
 
     local: Tensor
-    spread: Spread
+    spec: ShardingSpec
 
     @staticmethod
-    def __new__(cls: type[Sharded], local: Tensor, spread: Spread) -> Sharded:
-        tensor = make_wrapper(cls, spread.shape, local.dtype, spread.mesh.device)
-        tensor.local, tensor.spread = local, spread
+    def __new__(cls: type[Sharded], local: Tensor, spec: ShardingSpec) -> Sharded:
+        tensor = make_wrapper(cls, spec.shape, local.dtype, spec.mesh.device)
+        tensor.local, tensor.spec = local, spec
         return tensor
 
-    def whole(self) -> Tensor:
-        """A plain copy of the whole tensor."""
-        self.spread.mesh.rollcall.meet(f"reading a sharded tensor of shape {self.spread.shape}")
-        return self.spread.gather(self.local.to(self.spread.mesh.device))
+    def full_tensor(self) -> Tensor:
+        """A plain copy of the full tensor."""
+        self.spec.mesh.rollcall.meet(f"reading a sharded tensor of shape {self.spec.shape}")
+        return self.spec.gather(self.local.to(self.spec.mesh.device))
 
     def to_local(self) -> Tensor:
         """The elements that this rank holds."""
         return self.local
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"Sharded(shape={self.spread.shape}, {self.dtype}, {self.local.numel()} held here)"
+        return f"Sharded(shape={self.spec.shape}, {self.dtype}, {self.local.numel()} held here)"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return self.whole()
+        return self.full_tensor()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.__deepcopy__({}).__reduce_ex__(protocol)
@@ -90,7 +90,7 @@ class Sharded(Wrapper):
             return norms([args[0]], order)[0]
         if name == "data":
             # Unlike `.data`, this shares the version counter that tells of edits.
-            return Sharded(args[0].local.detach(), args[0].spread)
+            return Sharded(args[0].local.detach(), args[0].spec)
         if name == "set_data_":
             if args[0].dtype != args[1].dtype or args[0].shape != args[1].shape:
                 raise IsotrainError("Change a weight's dtype or shape before prepare, not after.")
@@ -110,24 +110,24 @@ class Sharded(Wrapper):
                 "gives a whole tensor, or before prepare."
             )
         written = kwargs.get("out", operands[0] if name.endswith("_") else None)
-        spread = next(tensor.spread for tensor in operands if isinstance(tensor, Sharded))
+        spec = next(tensor.spec for tensor in operands if isinstance(tensor, Sharded))
         places = {x.device for x in map(local_elements, operands) if x.ndim or not x.is_cpu}
-        is_elementwise = name in _KEEP_SPREAD or name in FUSED_UPDATES or is_pointwise(name)
+        is_elementwise = name in _KEEP_SPEC or name in FUSED_UPDATES or is_pointwise(name)
         if (
             (is_elementwise or _only_casts(name, args, kwargs))
             and (name, len(args) + len(kwargs)) != ("where", 1)
             and (written is None or isinstance(written, Sharded))
-            and all(_lines_up(tensor, spread) for tensor in operands)
+            and all(_lines_up(tensor, spec) for tensor in operands)
             and (name not in FUSED_UPDATES or len(places) == 1)
         ):
             # Offloaded state is on the host, whatever device it shows.
-            place = places.pop() if len(places) == 1 else spread.mesh.device
+            place = places.pop() if len(places) == 1 else spec.mesh.device
             place = place if written is None else written.local.device
-            args, kwargs = tree_map_only(Tensor, lambda t: _local(t, spread, place), (args, kwargs))
+            args, kwargs = tree_map_only(Tensor, lambda t: _local(t, spec, place), (args, kwargs))
             result = func(*args, **kwargs)
-            spread.mesh.phase.edits += written is not None
-            return Sharded(result, spread) if written is None else written
-        return _on_whole(name, func, args, kwargs, written)
+            spec.mesh.phase.edits += written is not None
+            return Sharded(result, spec) if written is None else written
+        return _on_full_tensors(name, func, args, kwargs, written)
 
 
 def local_elements(tensor: Tensor) -> Tensor:
@@ -135,38 +135,38 @@ def local_elements(tensor: Tensor) -> Tensor:
     return tensor.local if isinstance(tensor, Sharded) else tensor
 
 
-def elements(tensor: Tensor, spread: Spread) -> Tensor:
-    """This rank's flat elements, under `spread`, of a tensor that may be spread another way."""
+def elements(tensor: Tensor, spec: ShardingSpec) -> Tensor:
+    """This rank's flat elements, under `spec`, of a tensor that may be sharded another way."""
     if not isinstance(tensor, Sharded):
-        return spread.select(tensor)
-    if tensor.spread is spread:
+        return spec.select(tensor)
+    if tensor.spec is spec:
         return tensor.local
-    if tensor.spread.regions == spread.regions and tensor.spread.shards.size == 1:
-        return tensor.local[spread.start : spread.stop]
-    return spread.select(tensor.whole())
+    if tensor.spec.regions == spec.regions and tensor.spec.shards.size == 1:
+        return tensor.local[spec.start : spec.stop]
+    return spec.select(tensor.full_tensor())
 
 
 def norms(tensors: Sequence[Tensor], order: float) -> Tensor:
-    """The norm of each whole tensor, with one collective for all that are sharded."""
+    """The norm of each full tensor, with one collective for all that are sharded."""
     parts = [local_elements(tensor).detach().to(tensor.device) for tensor in tensors]
     parts = [part if part.numel() else part.new_zeros(1) for part in parts]
-    spreads = [tensor.spread for tensor in tensors if isinstance(tensor, Sharded)]
-    if not spreads:
+    specs = [tensor.spec for tensor in tensors if isinstance(tensor, Sharded)]
+    if not specs:
         return torch.stack(foreach("norm")(parts, order))
     dtype = functools.reduce(torch.promote_types, (part.real.dtype for part in parts))
     # In half precision, round once, as one process does.
     wide = {"dtype": torch.float32} if dtype.itemsize < 4 else {}
     values = torch.stack(foreach("norm")(parts, order, **wide))
-    mesh = spreads[0].mesh
-    call, group = f"the norm of {len(tensors)} sharded tensors", spreads[0].shards
-    if all(spread.shards is group and spread.is_replicated for spread in spreads):
+    mesh = specs[0].mesh
+    call, group = f"the norm of {len(tensors)} sharded tensors", specs[0].shards
+    if all(spec.shards is group and spec.is_replicated for spec in specs):
         # The other ranks of a model may hold these as plain tensors by now.
         mesh.rollcall.meet_data(call)
         owned = [isinstance(t, Sharded) or group.index == 0 for t in tensors]
     else:
         mesh.rollcall.meet(call)
         group = mesh.world
-        owned = [t.spread.owned if isinstance(t, Sharded) else group.index == 0 for t in tensors]
+        owned = [t.spec.owned if isinstance(t, Sharded) else group.index == 0 for t in tensors]
     counted = torch.tensor(owned).to(mesh.device, non_blocking=True)
     powers = torch.where(counted, values.to(mesh.device, torch.float64), 0)
     if order == math.inf:
@@ -199,19 +199,19 @@ def _only_casts(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> boo
     return all(isinstance(v, torch.device) and v == args[0].device for v in devices)
 
 
-def _lines_up(tensor: Tensor, spread: Spread) -> bool:
+def _lines_up(tensor: Tensor, spec: ShardingSpec) -> bool:
     if isinstance(tensor, Sharded):
-        return tensor.spread == spread
+        return tensor.spec == spec
     if isinstance(tensor, Wrapper) or (tensor.requires_grad and torch.is_grad_enabled()):
         return False
-    return tensor.ndim == 0 or tuple(tensor.shape) == spread.shape
+    return tensor.ndim == 0 or tuple(tensor.shape) == spec.shape
 
 
-def _local(tensor: Tensor, spread: Spread, device: torch.device) -> Tensor:
+def _local(tensor: Tensor, spec: ShardingSpec, device: torch.device) -> Tensor:
     if isinstance(tensor, Sharded):
         tensor = tensor.local
     elif tensor.ndim:
-        tensor = spread.select(tensor)
+        tensor = spec.select(tensor)
     elif tensor.is_cpu:
         return tensor
     return tensor.to(device)
@@ -242,29 +242,29 @@ def _is_column(argument: Any) -> bool:
 def _unscale(func: Function, gradients: list[Tensor], overflowed: Tensor, factor: Tensor) -> None:
     """For a script's own `GradScaler`, which must skip the same steps on every rank."""
     func([local_elements(gradient) for gradient in gradients], overflowed, factor)
-    mesh = next(x.spread.mesh for x in gradients if isinstance(x, Sharded))
+    mesh = next(x.spec.mesh for x in gradients if isinstance(x, Sharded))
     mesh.phase.edits += 1
     mesh.rollcall.meet("unscaling sharded gradients")
     mesh.world.all_reduce(overflowed, "max")
 
 
-def _on_whole(
+def _on_full_tensors(
     name: str, func: Function, args: Any, kwargs: dict[str, Any], written: Tensor | None
 ) -> Any:
     copies: dict[int, Gathered] = {}
 
-    def whole(tensor: Sharded) -> Tensor:
+    def full(tensor: Sharded) -> Tensor:
         if id(tensor) not in copies:
             copies[id(tensor)] = Gathered(tensor, blank=tensor is written and name in _OVERWRITES)
-        return copies[id(tensor)].whole
+        return copies[id(tensor)].full
 
-    args, kwargs = tree_map_only(Sharded, whole, (args, kwargs))
-    before = [version(copy.whole) for copy in copies.values()]
+    args, kwargs = tree_map_only(Sharded, full, (args, kwargs))
+    before = [version(copy.full) for copy in copies.values()]
     result = func(*args, **kwargs)
     for copy, earlier in zip(copies.values(), before, strict=True):
         if (
             name in FUSED_UPDATES
-            or version(copy.whole) != earlier
+            or version(copy.full) != earlier
             or copy is copies.get(id(written))
         ):
             copy.write_back()

@@ -50,7 +50,7 @@ class OptimizerState(Protocol):
         ...
 
     def allocate(self, name: str, key: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """Make one entry of a parameter's state, spread as this layout needs, to load into."""
+        """Make one entry of a parameter's state, sharded as this layout needs, to load into."""
         ...
 
     def assign(self, name: str, key: str, value: Any) -> None:

@@ -1,4 +1,4 @@
-"""Views of a sharded tensor. They look into a gathered copy, which is kept in step with it."""
+"""Views of a sharded tensor. They look into an all-gathered copy that is kept up to date."""
 
 from __future__ import annotations
 
@@ -18,28 +18,28 @@ FUSED_UPDATES = frozenset(f"_fused_{name}_" for name in ("adam", "adamw", "sgd",
 
 
 class Gathered:
-    """A whole copy of `source`. With `blank`, it has no values yet."""
+    """A full copy of `source`. With `blank`, it has no values yet."""
 
     def __init__(self, source: Sharded, blank: bool = False) -> None:
-        self._source, self._mesh = source, source.spread.mesh
+        self._source, self._mesh = source, source.spec.mesh
         # An inference tensor would not count its versions.
         with torch.inference_mode(False):
             form = {"dtype": source.dtype, "device": source.device}
-            self.whole = torch.empty(source.shape, **form) if blank else source.whole()
+            self.full = torch.empty(source.shape, **form) if blank else source.full_tensor()
         self._edits = self._mesh.phase.edits
 
     def refresh(self) -> None:
         if self._edits != self._mesh.phase.edits:
-            self.whole.copy_(self._source.whole())
+            self.full.copy_(self._source.full_tensor())
             self._edits = self._mesh.phase.edits
 
     def write_back(self) -> None:
-        self._source.local.copy_(self._source.spread.select(self.whole))
+        self._source.local.copy_(self._source.spec.select(self.full))
         self._edits = self._mesh.phase.edits = self._mesh.phase.edits + 1
 
     def with_views(self, result: Any) -> Any:
         """An operation's result, with each view of the copy made a view."""
-        memory = self.whole.untyped_storage().data_ptr()
+        memory = self.full.untyped_storage().data_ptr()
 
         def mark(tensor: Tensor) -> Tensor:
             if type(tensor) is not Tensor or tensor.layout != torch.strided:

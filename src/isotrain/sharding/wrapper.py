@@ -1,4 +1,4 @@
-"""What isotrain's tensor subclasses share: a whole tensor's face, and rules by operation name."""
+"""The base of isotrain's wrapper tensor subclasses, which dispatch by operation name."""
 
 from __future__ import annotations
 
@@ -85,7 +85,7 @@ def _read_directly(name: str) -> Any:
 
 
 class Wrapper(Tensor):
-    """A tensor with the whole shape and no data of its own. Subclasses give `handle`."""
+    """A tensor with the full shape and no data of its own. Subclasses give `handle`."""
 
     ndim, dtype, device = map(_read_directly, ("ndim", "dtype", "device"))
     requires_grad, grad_fn, grad = map(_read_directly, ("requires_grad", "grad_fn", "grad"))
@@ -96,7 +96,7 @@ class Wrapper(Tensor):
         with without_subclasses():
             return _SHAPE(self)  # type: ignore[no-any-return]
 
-    def whole(self) -> Tensor:
+    def full_tensor(self) -> Tensor:
         """The plain tensor that this stands for. The ranks that share it all call this."""
         raise NotImplementedError
 
@@ -133,9 +133,9 @@ class Wrapper(Tensor):
     depth = 0
 
 
-def unwrapped(tensor: Tensor) -> Tensor:
+def full_tensor_of(tensor: Tensor) -> Tensor:
     """The plain tensor that any tensor stands for. The ranks that share it all call this."""
-    return tensor.whole() if isinstance(tensor, Wrapper) else tensor
+    return tensor.full_tensor() if isinstance(tensor, Wrapper) else tensor
 
 
 def on_plain_tensors(function: Function, *args: Any) -> Any:

@@ -101,7 +101,7 @@ def _whole(tensor: Tensor) -> Tensor:
 
 def _pairs(tensor: Tensor, whole: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     if isinstance(tensor, Sharded):
-        for offset, box in tensor.spread.boxes(tensor.local):
+        for offset, box in tensor.spec.boxes(tensor.local):
             yield box, window(whole, offset, box.shape)
     else:
         yield tensor.detach().to_dense(), whole

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, fx
 from torch.autograd.graph import saved_tensors_hooks
 
-from isotrain.parallel.tensor.grid import Grid, NotLocalError
 from isotrain.parallel.tensor.placed import Placed, local_of, wrap
 from isotrain.parallel.tensor.placement import Axes, Placement, local_shape
-from isotrain.parallel.tensor.transfer import move, sliced
+from isotrain.parallel.tensor.redistribute import redistribute, sliced
+from isotrain.parallel.tensor.submesh import NotLocalError, SubMesh
 from isotrain.torch_internals import (
     TorchDispatchMode,
     draws_random_numbers,
@@ -28,13 +28,13 @@ from isotrain.torch_internals import (
     without_modes,
 )
 
-# The arguments of `move` after the grid and the tensor.
+# The arguments of `redistribute` after the grid and the tensor.
 _Route = tuple[Placement, Placement, Axes, Axes]
 _INPUTS = (Tensor, torch.nn.Parameter, Placed)
 
 
-def home_of(value: Any) -> tuple[Grid, Placement] | None:
-    return (value.grid, value.placement) if isinstance(value, Placed) else None
+def home_of(value: Any) -> tuple[SubMesh, Placement] | None:
+    return (value.submesh, value.placement) if isinstance(value, Placed) else None
 
 
 def returns_tensors(node: fx.Node) -> bool:
@@ -45,9 +45,9 @@ def local_run(
     module: fx.GraphModule, nodes: Sequence[fx.Node], values: dict[fx.Node, Any]
 ) -> tuple[int, bool]:
     """How many of `nodes`, from the first, can be compiled, and whether those compute anything."""
-    interpreter, tracer = fx.Interpreter(module), _Tracer()
+    interpreter, tracer = fx.Interpreter(module), _LocalTracer()
     computes = False
-    with _on_blanks(), _Operators() as operators:  # type: ignore[no-untyped-call]
+    with _on_blanks(), _OperatorCheck() as operators:  # type: ignore[no-untyped-call]
         for count, node in enumerate(nodes):
             given = [source for source in node.all_input_nodes if source not in interpreter.env]
             known = all(type(x) in _INPUTS for source in given for x in _listed(values[source]))
@@ -69,7 +69,7 @@ def local_run(
     return len(nodes), computes
 
 
-class Segment:
+class CompiledSegment:
     """A compiled function of tensors that `local_run` has allowed, for inputs like `examples`."""
 
     def __init__(
@@ -78,10 +78,10 @@ class Segment:
         tensors, nesting = tree_flatten(tuple(examples))
         self._function, self._expected = function, _describe(tensors)
         with _on_blanks():
-            tracer = _Tracer()
+            tracer = _LocalTracer()
             blanks = [*map(tracer.blank, tensors)]
             results, self._nesting = tree_flatten(function(*tree_unflatten(blanks, nesting)))
-        self._grid, self._moves = tracer.grid, tracer.moves
+        self._submesh, self._moves = tracer.submesh, tracer.moves
         self._results = [
             (x.placement, _alias(x, blanks + results[:index])) if isinstance(x, Placed) else None
             for index, x in enumerate(results)
@@ -89,7 +89,7 @@ class Segment:
         homes = [*map(home_of, tensors)]
 
         def on_parts(*parts: Tensor) -> tuple[Tensor, ...]:
-            tracer = _Tracer(moved=parts[len(homes) :])
+            tracer = _LocalTracer(moved=parts[len(homes) :])
             given = [tracer.enter(part, home) for part, home in zip(parts, homes, strict=False)]
             return tuple(map(local_of, tree_leaves(function(*tree_unflatten(given, nesting)))))
 
@@ -101,7 +101,9 @@ class Segment:
             if _describe(tensors) != self._expected:  # A size that depends on the data.
                 return self._function(*inputs)
             parts = [*map(local_of, tensors)]
-            parts += [move(grid, parts[index], *route) for grid, index, route in self._moves]
+            parts += [
+                redistribute(submesh, parts[index], *route) for submesh, index, route in self._moves
+            ]
             for local, result in zip(self._compiled(*parts), self._results, strict=True):
                 tensors.append(local if result is None else self._placed(local, *result, tensors))
             return tree_unflatten(tensors[len(self._expected) :], self._nesting)
@@ -109,14 +111,14 @@ class Segment:
     def _placed(
         self, local: Tensor, placement: Placement, alias: int | None, earlier: list[Any]
     ) -> Tensor:
-        assert self._grid is not None, "a split result comes from a split input"
+        assert self._submesh is not None, "a split result comes from a split input"
         if alias is None:
-            return wrap(self._grid, local, placement)
+            return wrap(self._submesh, local, placement)
         view: Tensor = earlier[alias].view_of(local, placement)
         return view
 
 
-class _Tracer:
+class _LocalTracer:
     """Places a segment's inputs on a grid that cannot communicate.
 
     An input may still move, as a norm's weight does to have its gradient summed: that is noted in
@@ -124,10 +126,10 @@ class _Tracer:
     """
 
     def __init__(self, moved: Sequence[Tensor] | None = None) -> None:
-        self.grid: Grid | None = None
-        self.moves: list[tuple[Grid, int, _Route]] = []
+        self.submesh: SubMesh | None = None
+        self.moves: list[tuple[SubMesh, int, _Route]] = []
         self._moved = None if moved is None else iter(moved)
-        self._traced_grid: Grid | None = None
+        self._traced_submesh: SubMesh | None = None
         self._parts: list[Tensor] = []
         self._versions: list[int] = []
 
@@ -141,15 +143,15 @@ class _Tracer:
         self._versions.append(version(part))
         return self.enter(part, home_of(tensor))
 
-    def enter(self, part: Tensor, home: tuple[Grid, Placement] | None) -> Tensor:
+    def enter(self, part: Tensor, home: tuple[SubMesh, Placement] | None) -> Tensor:
         """The input of which this rank holds `part`."""
         if home is None:
             self._parts.append(part)
             return part
-        if self._traced_grid is None:
-            self.grid, self._traced_grid = home[0], copy.copy(home[0])
-            self._traced_grid.traced_move = self._move
-        placed = wrap(self._traced_grid, part, home[1])
+        if self._traced_submesh is None:
+            self.submesh, self._traced_submesh = home[0], copy.copy(home[0])
+            self._traced_submesh.traced_redistribute = self._move
+        placed = wrap(self._traced_submesh, part, home[1])
         self._parts.append(placed.stored)
         return placed
 
@@ -157,21 +159,21 @@ class _Tracer:
         return [*map(version, self._parts)] != self._versions
 
     def _move(self, local: Tensor, *route: Any) -> Tensor:
-        assert self.grid is not None
+        assert self.submesh is not None
         source, target, summed, _ = route
         tracked = local.requires_grad and torch.is_grad_enabled()
-        if not tracked and not summed and set(source.cuts) <= set(target.cuts):
-            return sliced(local, source, target, self.grid.rank)
+        if not tracked and not summed and set(source.shards) <= set(target.shards):
+            return sliced(local, source, target, self.submesh.rank)
         if self._moved is not None:
             return next(self._moved)
         index = next((index for index, part in enumerate(self._parts) if part is local), None)
         if index is None or tracked != local.requires_grad:
             raise NotLocalError
-        self.moves.append((self.grid, index, route))
-        return local.new_empty(local_shape(target, self.grid.rank)).requires_grad_(tracked)
+        self.moves.append((self.submesh, index, route))
+        return local.new_empty(local_shape(target, self.submesh.rank)).requires_grad_(tracked)
 
 
-class _Operators(TorchDispatchMode):
+class _OperatorCheck(TorchDispatchMode):
     """Tells computation from views, and refuses random numbers, on which ranks must agree."""
 
     computed = False

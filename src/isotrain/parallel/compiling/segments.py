@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from isotrain.parallel.compiling.local import Segment, home_of, local_run, returns_tensors
+from isotrain.parallel.compiling.local import CompiledSegment, home_of, local_run, returns_tensors
 from isotrain.parallel.pipeline.deferred import PRODUCTS, DeferredWeightGradients
 from isotrain.parallel.tensor import Placed
 from isotrain.torch_internals import (
@@ -43,7 +43,7 @@ class InSegments:
             return self._traced(*args, **kwargs)
 
 
-class _Step(NamedTuple):
+class _GraphStep(NamedTuple):
     run: Callable[..., Sequence[Any]]
     inputs: list[fx.Node]
     outputs: list[fx.Node]
@@ -51,13 +51,13 @@ class _Step(NamedTuple):
     length: int
 
 
-class _Graph:
+class _SegmentedGraph:
     def __init__(self, module: fx.GraphModule) -> None:
         nodes = list(module.graph.nodes)
         self._module, self._output = module, nodes[-1]
         self._inputs = [node for node in nodes if node.op == "placeholder"]
         self._nodes = _products_together([n for n in nodes[:-1] if n.op != "placeholder"])
-        self._plans: dict[Hashable, dict[int, _Step]] = {}
+        self._plans: dict[Hashable, dict[int, _GraphStep]] = {}
 
     def __call__(self, *inputs: Any) -> Any:
         # The graph holds what the other modes did when it was traced.
@@ -82,7 +82,7 @@ class _Graph:
             position += step.length
         return fx.map_arg(self._output.args[0], values.__getitem__)
 
-    def _step_at(self, position: int, values: dict[fx.Node, Any]) -> _Step:
+    def _step_at(self, position: int, values: dict[fx.Node, Any]) -> _GraphStep:
         rest = self._nodes[position:]
         stop = next((index for index, node in enumerate(rest) if node.target in PRODUCTS), None)
         length, computes = local_run(self._module, rest[:stop], values)
@@ -93,9 +93,9 @@ class _Graph:
         if not (computes and step.outputs):
             return step
         given = [values[node] for node in step.inputs]
-        return step._replace(run=Segment(step.run, given, InSegments.forced_backend))
+        return step._replace(run=CompiledSegment(step.run, given, InSegments.forced_backend))
 
-    def _extract(self, nodes: list[fx.Node]) -> _Step:
+    def _extract(self, nodes: list[fx.Node]) -> _GraphStep:
         graph, inside = fx.Graph(), set(nodes)
         used = dict.fromkeys(source for node in nodes for source in node.all_input_nodes)
         inputs = [source for source in used if source not in inside]
@@ -106,7 +106,7 @@ class _Graph:
         graph.output(tuple(copies[node] for node in outputs))
         run = fx.GraphModule(self._module, graph).forward
         _take_line_of(nodes[0], run)
-        return _Step(run, inputs, outputs, len(nodes))
+        return _GraphStep(run, inputs, outputs, len(nodes))
 
 
 def _take_line_of(node: fx.Node, run: Any) -> None:
@@ -159,8 +159,8 @@ def _never_changes(node: fx.Node) -> bool:
     return isinstance(example, Tensor) and not example.is_inference() and not version(example)
 
 
-def _cut_into_segments(module: fx.GraphModule, examples: Any) -> _Graph:
-    return _Graph(module)
+def _cut_into_segments(module: fx.GraphModule, examples: Any) -> _SegmentedGraph:
+    return _SegmentedGraph(module)
 
 
 trace_as_plain(Placed, _cut_into_segments)

@@ -1,4 +1,4 @@
-"""Attention over a sequence that is cut across ranks."""
+"""Context parallelism: ring attention over a sequence that is sharded across ranks."""
 
 from isotrain.parallel.context.ring import Ring, ring_attention
 

@@ -1,4 +1,4 @@
-"""A rank's queries over another rank's keys, in one call of a fused kernel."""
+"""One step of ring attention in a fused kernel: this rank's queries over another rank's keys."""
 
 from __future__ import annotations
 
@@ -10,15 +10,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from isotrain.parallel.context.tiles import Attention, Softmax, precise
-from isotrain.sharding.regions import Spans, take, whole_region
+from isotrain.parallel.context.tiles import Softmax, TiledAttention, precise
+from isotrain.sharding.regions import Spans, full_region, take
 from isotrain.torch_internals import fused_attention, fused_attention_backward
 
 # GPU kernels read 16 bytes at a time: this many elements in half precision.
 _VECTOR = 8
 
 
-class Block(NamedTuple):
+class AttentionBlock(NamedTuple):
     """Where some queries and keys are stored. If `causal`, they have the same positions."""
 
     rows: slice
@@ -29,15 +29,15 @@ class Block(NamedTuple):
 
 @dataclass(frozen=True)
 class FusedAttention:
-    """Works as `Attention` does. `efficient` picks the GPU's memory-efficient kernel over flash."""
+    """Like `TiledAttention`. `efficient` picks the GPU's memory-efficient kernel over flash."""
 
-    blocks: dict[Spans, list[Block]]
+    blocks: dict[Spans, list[AttentionBlock]]
     scale: float
     efficient: bool
 
     @staticmethod
     def of(
-        attention: Attention,
+        attention: TiledAttention,
         queries: Spans,
         keys: Sequence[Spans],
         operands: tuple[Tensor, Tensor, Tensor],
@@ -69,11 +69,11 @@ class FusedAttention:
                 return FusedAttention(usable, attention.scale, efficient=not flash)
         return None
 
-    def tiles(self, queries: Spans, keys: Spans) -> list[Block]:
+    def tiles(self, queries: Spans, keys: Spans) -> list[AttentionBlock]:
         return self.blocks[keys]
 
     def forward(
-        self, block: Block, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
+        self, block: AttentionBlock, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
     ) -> Softmax:
         bias, floors = _bias(block, query, mask)
         heads = self._as_heads(query, key, value, floors)
@@ -90,7 +90,7 @@ class FusedAttention:
 
     def backward(
         self,
-        block: Block,
+        block: AttentionBlock,
         operands: tuple[Tensor, Tensor, Tensor],
         mask: Tensor | None,
         whole: Softmax,
@@ -122,12 +122,12 @@ class FusedAttention:
         return [_flat(query, query.shape[:-2]), _flat(key, shared), _flat(value, shared)]
 
 
-def _blocks(queries: Spans, keys: Spans, causal: bool) -> list[Block] | None:
+def _blocks(queries: Spans, keys: Spans, causal: bool) -> list[AttentionBlock] | None:
     """None if a causal mask leaves a shape that is neither a rectangle nor a triangle."""
     if not keys:
         return []
     if not causal or queries == keys:
-        return [Block(slice(None), slice(None), keys, causal)]
+        return [AttentionBlock(slice(None), slice(None), keys, causal)]
     first, end = keys[0][0], queries[-1][1]
     seen = tuple((start, min(stop, end)) for start, stop in keys if start < end)
     if not seen:
@@ -135,10 +135,12 @@ def _blocks(queries: Spans, keys: Spans, causal: bool) -> list[Block] | None:
     if seen[-1][1] - 1 > next(max(start, first) for start, stop in queries if stop > first):
         return None
     blind = sum(min(stop, first) - start for start, stop in queries if start < first)
-    return [Block(slice(blind, None), slice(sum(b - a for a, b in seen)), seen, False)]
+    return [AttentionBlock(slice(blind, None), slice(sum(b - a for a, b in seen)), seen, False)]
 
 
-def _bias(block: Block, query: Tensor, mask: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+def _bias(
+    block: AttentionBlock, query: Tensor, mask: Tensor | None
+) -> tuple[Tensor | None, Tensor | None]:
     """The block's part of the mask as the kernels add it, and each row's floor.
 
     A floor is 0, unless the row hides every key. Then it is the row's largest number: minus
@@ -149,7 +151,7 @@ def _bias(block: Block, query: Tensor, mask: Tensor | None) -> tuple[Tensor | No
         return None, None
     length = sum(stop - start for start, stop in block.keys)
     mask = mask[..., block.rows, :] if mask.size(-2) > 1 else mask
-    mask = take(mask, (*whole_region(mask.shape[:-1]), block.keys)) if mask.size(-1) > 1 else mask
+    mask = take(mask, (*full_region(mask.shape[:-1]), block.keys)) if mask.size(-1) > 1 else mask
     rows = length if block.causal else mask.size(-2)
     bias = query.new_zeros(*mask.shape[:-2], rows, -(-length // _VECTOR) * _VECTOR)
     used = bias[..., :length]

@@ -1,4 +1,4 @@
-"""Ring attention: queries stay, keys and values travel, and a running softmax joins the parts."""
+"""Ring attention: queries stay, keys and values travel, and an online softmax joins the results."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from isotrain.parallel.context.fused import FusedAttention
-from isotrain.parallel.context.tiles import Attention, Softmax, precise
+from isotrain.parallel.context.tiles import Softmax, TiledAttention, precise
 from isotrain.parallel.first_order import first_order
 from isotrain.runtime.group import Group, Pending
 from isotrain.sharding.regions import Spans
@@ -27,7 +27,7 @@ class Ring:
         """The rank whose keys are here after `hops` steps."""
         return (self.group.index - hops) % self.group.size
 
-    def pass_on(self, *leaving: tuple[Tensor, int]) -> _Arrival:
+    def pass_on(self, *leaving: tuple[Tensor, int]) -> _PendingRecv:
         """Send keys or their gradients on, and start to receive the like that have made `hops`.
 
         It is one batch, and each rank waits for it before the next, so no two can wait in a circle.
@@ -41,10 +41,10 @@ class Ring:
             [(t if t.numel() else t.new_zeros(1), self.owner(step)) for t in tensors]
             for tensors, step in (([tensor for tensor, _ in leaving], -1), (arriving, 1))
         )
-        return _Arrival(arriving, (sends, receives), self.group.send_receive(sends, receives))
+        return _PendingRecv(arriving, (sends, receives), self.group.send_receive(sends, receives))
 
 
-class _Arrival(NamedTuple):
+class _PendingRecv(NamedTuple):
     arriving: list[Tensor]
     in_use: object
     pending: Pending
@@ -73,7 +73,7 @@ def ring_attention(
         mask = mask[(None,) * (query.ndim - mask.ndim)]
         mask = mask.unsqueeze(-3) if mask.size(-3) == 1 else mask.unflatten(-3, groups)
     grouped = query.unflatten(-3, groups), key.unsqueeze(-3), value.unsqueeze(-3)
-    tiled = Attention(causal, scale, dropout, seed)
+    tiled = TiledAttention(causal, scale, dropout, seed)
     how = ring, FusedAttention.of(tiled, ring.queries, ring.keys, grouped, mask) or tiled
     result: Tensor = _RingAttention.apply(*grouped, mask, how)  # type: ignore[no-untyped-call]
     return result.flatten(-4, -3)

@@ -1,4 +1,4 @@
-"""Attention from plain products, tile by tile, in a form that can be joined with the rest."""
+"""Blockwise attention from plain matrix products, with an online softmax over the tiles."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ class Softmax(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Attention:
+class TiledAttention:
     """Queries have the dimensions (..., key heads, group, position, width); keys a group of 1."""
 
     causal: bool

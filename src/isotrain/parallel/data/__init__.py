@@ -1,1 +1,1 @@
-"""Data parallelism: buckets of weights and gradients, and the ZeRO stages over them."""
+"""Data parallelism: DDP's gradient buckets, ZeRO stages 1 to 3 (FSDP), and HSDP."""

@@ -1,4 +1,4 @@
-"""Clip the whole gradient, wherever its parts are."""
+"""Gradient clipping by norm or by value, over sharded gradients."""
 
 from collections.abc import Iterable
 

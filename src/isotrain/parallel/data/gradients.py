@@ -10,10 +10,10 @@ from typing import Any, TypeGuard
 import torch
 from torch import Tensor
 
-from isotrain.parallel.data.slots import Slot
+from isotrain.parallel.data.buckets import ParamRecord
 from isotrain.parallel.data.store import Store
 from isotrain.sharding.sharded import Sharded, norm_order
-from isotrain.sharding.spread import Spread
+from isotrain.sharding.spec import ShardingSpec
 from isotrain.sharding.wrapper import Function, Wrapper, is_pointwise
 from isotrain.torch_internals import (
     make_wrapper,
@@ -37,11 +37,11 @@ class LazyGradient(Sharded):
     # In place of the shard, for what still holds this in C++, as another tensor's `grad` does.
     gathered: Tensor | None = None
 
-    def whole(self) -> Tensor:
+    def full_tensor(self) -> Tensor:
         return _plain(self).clone()
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return repr(self.whole())
+        return repr(self.full_tensor())
 
     @classmethod
     def handle(
@@ -71,22 +71,22 @@ def _plain(tensor: Tensor) -> Tensor:
 class LazyGradients:
     """Keeps this rank's shards until the next reduction, for a rank that has yet to read them.
 
-    The others serve that rank at their next roll call, and no shard changes without one before it.
+    The others serve that rank at their next barrier, and no shard changes without one before it.
     """
 
     def __init__(self, store: Store) -> None:
         # The job holds this until it exits, and must not keep the model alive by it.
         self._store, self._mesh = weakref.ref(store), store.mesh
-        self._shards: dict[int, tuple[Tensor, Spread, weakref.ref[LazyGradient]]] = {}
+        self._shards: dict[int, tuple[Tensor, ShardingSpec, weakref.ref[LazyGradient]]] = {}
         self._gathers = self._mesh.rollcall.offer(self._serve)
         self._compares = self._mesh.rollcall.offer(self._serve_if_calls_differ)
 
-    def add(self, slot: Slot, local: Tensor) -> LazyGradient:
-        gradient = LazyGradient(local, slot.divided)
-        gradient.number, gradient.owner = slot.index, self
+    def add(self, record: ParamRecord, local: Tensor) -> LazyGradient:
+        gradient = LazyGradient(local, record.divided)
+        gradient.number, gradient.owner = record.index, self
         if not self._shards:
             self._mesh.job.serve_at_exit(self._mesh.rollcall)
-        self._shards[slot.index] = local, slot.divided, weakref.ref(gradient)
+        self._shards[record.index] = local, record.divided, weakref.ref(gradient)
         return gradient
 
     def all_gather(self) -> None:
@@ -95,9 +95,9 @@ class LazyGradients:
     def all_gather_unless_all_call(self, call: str) -> None:
         self._mesh.rollcall.request(self._compares, zlib.crc32(call.encode()))
 
-    def keep_only(self, current: dict[Slot, Tensor], meet: Callable[[], Any]) -> Any:
-        """Around a roll call, drop the shards of all but the gradients that go on adding up."""
-        continued = {slot.index: gradient for slot, gradient in current.items()}
+    def keep_only(self, current: dict[ParamRecord, Tensor], meet: Callable[[], Any]) -> Any:
+        """Around a barrier, drop the shards of all but the gradients that go on adding up."""
+        continued = {record.index: gradient for record, gradient in current.items()}
         held = ((index, gradient()) for index, (_, _, gradient) in self._shards.items())
         dropped = {i: g is not None for i, g in held if g is None or g is not continued.get(i)}
         if any(dropped.values()):
@@ -115,13 +115,13 @@ class LazyGradients:
         shards, self._shards, store = self._shards, {}, self._store()
         with without_modes(), without_dispatch_modes(), torch.inference_mode(False):
             for index in sorted(shards):
-                local, spread, reference = shards[index]
-                whole = spread.gather(local)
+                local, spec, reference = shards[index]
+                whole = spec.gather(local)
                 if (gradient := reference()) is None:
                     continue
-                parameter = None if store is None else store.slots[index].parameter
+                parameter = None if store is None else store.records[index].parameter
                 is_current = parameter is not None and parameter.grad is gradient
-                gradient.local = spread.select(whole)
+                gradient.local = spec.select(whole)
                 swap_contents(gradient, whole)
                 vars(whole)["gathered"] = gradient
                 if parameter is not None and is_current:
@@ -131,23 +131,23 @@ class LazyGradients:
 class NoSyncGradient(Wrapper):
     """`p.grad` under `no_sync`: using it sums the gradients first."""
 
-    slot: Slot
+    record: ParamRecord
     reduce: Callable[[], None]
 
     @classmethod
-    def of(cls, slot: Slot, reduce: Callable[[], None]) -> NoSyncGradient:
-        marker = make_wrapper(cls, slot.shape, slot.dtype, slot.parameter.device)
-        marker.slot, marker.reduce = slot, reduce
+    def of(cls, record: ParamRecord, reduce: Callable[[], None]) -> NoSyncGradient:
+        marker = make_wrapper(cls, record.shape, record.dtype, record.parameter.device)
+        marker.record, marker.reduce = record, reduce
         return marker
 
-    def whole(self) -> Tensor:
+    def full_tensor(self) -> Tensor:
         self.reduce()
-        assert self.slot.parameter.grad is not None
-        return self.slot.parameter.grad
+        assert self.record.parameter.grad is not None
+        return self.record.parameter.grad
 
     @classmethod
     def handle(
         cls, name: str, func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        args, kwargs = tree_map_only(NoSyncGradient, NoSyncGradient.whole, (args, kwargs))
+        args, kwargs = tree_map_only(NoSyncGradient, NoSyncGradient.full_tensor, (args, kwargs))
         return func(*args, **kwargs)

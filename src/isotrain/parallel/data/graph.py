@@ -1,4 +1,4 @@
-"""What a backward pass is going to touch."""
+"""Walk the autograd graph before a backward pass, to find the parameters that get gradients."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ _LINEAR = re.compile("(T|Transpose|Permute|View|Unsqueeze|ToCopy|Clone)Backward0
 
 
 @dataclass
-class Graph:
+class BackwardGraph:
     """`leaves` come with the sequence number of the last of the `nodes` to reach each."""
 
     nodes: list[Node]
@@ -26,7 +26,7 @@ class Graph:
     custom: list[Node]
 
 
-def walk(roots: Sequence[Tensor]) -> Graph:
+def walk(roots: Sequence[Tensor]) -> BackwardGraph:
     first = dict.fromkeys(get_gradient_edge(root).node for root in roots)
     nodes = [node for node in first if type(node) is not AccumulateGrad]
     seen = {None, *nodes}
@@ -40,7 +40,7 @@ def walk(roots: Sequence[Tensor]) -> Graph:
                 seen.add(child)
                 nodes.append(child)  # type: ignore[arg-type]
     leaves = [(number, node.variable) for node, number in last.items()]
-    return Graph(nodes, leaves, [node for node in nodes if isinstance(node, FunctionCtx)])
+    return BackwardGraph(nodes, leaves, [node for node in nodes if isinstance(node, FunctionCtx)])
 
 
 def shared_leaf(node: Node) -> Tensor | None:

@@ -1,4 +1,4 @@
-"""Step an elementwise optimizer whose state is off the device, a bounded portion at a time."""
+"""Optimizer offload: step state that is on the CPU or a disk, a bounded portion at a time."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
-from isotrain.parallel.data.shelves import Shelf
+from isotrain.parallel.data.offload_buffers import OffloadBuffer
 
 # The elements that are stepped together. A power of two, so that vector kernels meet the same
-# remainder as they do in a whole tensor, and round alike.
+# remainder as they do in a full tensor, and round alike.
 PORTION = 1 << 22
 
 # A flat tensor, and the span of it to step; None for a parameter that is stepped as it is.
@@ -22,19 +22,19 @@ _Span = tuple[Tensor, slice | None]
 
 
 class Offload:
-    def __init__(self, optimizer: optim.Optimizer, shelf: Shelf) -> None:
-        self._optimizer, self._shelf = optimizer, shelf
+    def __init__(self, optimizer: optim.Optimizer, buffer: OffloadBuffer) -> None:
+        self._optimizer, self._buffer = optimizer, buffer
         self._homes: dict[tuple[int, str, int, torch.dtype], Tensor] = {}
 
     def home(self, parameter: Tensor, key: str, count: int, dtype: torch.dtype) -> Tensor:
         """The place of one entry of a parameter's state. Loading a state uses it again."""
         name = id(parameter), key, count, dtype
         if name not in self._homes:
-            self._homes[name] = self._shelf.allocate(count, dtype)
+            self._homes[name] = self._buffer.allocate(count, dtype)
         return self._homes[name]
 
     def step(self, hooked_step: Callable[..., Any], originals: Mapping[Tensor, Tensor]) -> None:
-        """Step the optimizer, which holds the flat stand-ins in `originals`.
+        """Step the optimizer, which holds the flat proxies in `originals`.
 
         The portions run as the closure of one call, so that the user's step hooks run once. That
         call then finds no gradient left.
@@ -50,7 +50,7 @@ class Offload:
                         self._step_group(group, state, originals)
             finally:
                 optimizer.param_groups, optimizer.state = groups, state
-                self._shelf.settle()
+                self._buffer.settle()
             for group in groups:
                 for tensor in group["params"]:
                     tensor.grad = None
@@ -70,26 +70,28 @@ class Offload:
             pieces = [self._fetch(tensor, span, before[tensor]) for tensor, span in portion]
             optimizer.param_groups = [{**group, "params": pieces}]
             inspect.unwrap(type(optimizer).step)(optimizer)
-            for (tensor, span), piece in zip(portion, pieces, strict=True):
-                for key, value in optimizer.state.pop(piece, {}).items():
+            for (tensor, span), unsharded in zip(portion, pieces, strict=True):
+                for key, value in optimizer.state.pop(unsharded, {}).items():
                     if span is not None and _has_elements(value):
                         home = self.home(originals[tensor], key, len(tensor), value.dtype)
-                        self._shelf.write(home[span], value)
+                        self._buffer.write(home[span], value)
                         value = home
                     state[tensor][key] = value
 
     def _fetch(self, tensor: Tensor, span: slice | None, entries: dict[str, Any]) -> Tensor:
-        piece = tensor
+        unsharded = tensor
         if span is not None:
             assert tensor.grad is not None
-            piece = tensor[span]
-            piece.grad = tensor.grad[span]
+            unsharded = tensor[span]
+            unsharded.grad = tensor.grad[span]
             entries = {
-                key: self._shelf.read(value[span]) if _has_elements(value) else copy.deepcopy(value)
+                key: self._buffer.read(value[span])
+                if _has_elements(value)
+                else copy.deepcopy(value)
                 for key, value in entries.items()
             }
-        self._optimizer.state[piece] = entries
-        return piece
+        self._optimizer.state[unsharded] = entries
+        return unsharded
 
 
 def _has_elements(value: Any) -> bool:

@@ -1,4 +1,4 @@
-"""The user's own optimizer, stepping only this rank's elements."""
+"""The distributed optimizer (ZeRO): the user's own, stepping only this rank's shards."""
 
 from __future__ import annotations
 
@@ -12,19 +12,19 @@ import torch
 from torch import Tensor, optim
 
 from isotrain.errors import IsotrainError
+from isotrain.parallel.data.buckets import Bucket, ParamRecord
 from isotrain.parallel.data.offload import Offload
-from isotrain.parallel.data.portions import step_in_portions
-from isotrain.parallel.data.shelves import shelf_for
-from isotrain.parallel.data.slots import Bucket, Slot
-from isotrain.parallel.data.stand_ins import Stepped, turned_into
+from isotrain.parallel.data.offload_buffers import offload_buffer_for
+from isotrain.parallel.data.overlapped_step import step_and_all_gather
+from isotrain.parallel.data.proxies import OptimizerShard, turned_into
 from isotrain.parallel.data.store import Store
 from isotrain.precision.policy import Policy
 from isotrain.sharding.sharded import Sharded, elements, local_elements
-from isotrain.sharding.spread import Spread
+from isotrain.sharding.spec import ShardingSpec
 from isotrain.sharding.state import shared_state
 from isotrain.torch_internals import mark_as_stepped, step_hooks_outside
 
-# These update each element from that element alone, so any part of a parameter can be stepped.
+# These update each element from that element alone, so any shard of a parameter can be stepped.
 ELEMENTWISE = (
     *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
     *(optim.Adagrad, optim.Adadelta, optim.RMSprop, optim.Rprop, optim.ASGD),
@@ -34,8 +34,8 @@ ELEMENTWISE = (
 class ParallelOptimizer:
     """Outside `step`, the optimizer holds the user's parameters, and its state has their shapes.
 
-    During `step` it holds stand-ins: plain flat tensors if it is elementwise, and otherwise the
-    parameters themselves, turned into `Stepped` ones.
+    During `step` it holds proxies: plain flat tensors if it is elementwise, and otherwise the
+    parameters themselves, turned into `OptimizerShard` ones.
     """
 
     def __init__(
@@ -58,8 +58,8 @@ class ParallelOptimizer:
         self.shards = (
             self.shards or layout.zero is not None or layout.replicas > 1
         ) and layout.zero != 0
-        if (shelf := shelf_for(layout.offload, self._store.mesh.device)) is not None:
-            self._offload = Offload(optimizer, shelf)
+        if (buffer := offload_buffer_for(layout.offload, self._store.mesh.device)) is not None:
+            self._offload = Offload(optimizer, buffer)
         self._refuse_what_cannot_be_exact()
 
     def all_parameters(self) -> list[Tensor]:
@@ -73,11 +73,11 @@ class ParallelOptimizer:
     def move_to(self, device: torch.device) -> None:
         """Move all that the optimizer holds, as if its parameters had been there from the start."""
         optimizer = self.optimizer
-        # The first step copies this rank's shard of these, so that none is whole on the device.
+        # The first step copies this rank's shard of these, so that none is unsharded on the device.
         left = {
             id(value)
             for parameter in self.all_parameters()
-            if self._spread(parameter) is not None
+            if self._spec_of(parameter) is not None
             for key, value in optimizer.state.get(parameter, {}).items()
             if _follows(parameter.shape, key, value)
         }
@@ -100,9 +100,9 @@ class ParallelOptimizer:
                 f"{name} works on all parameters as one vector, so it cannot be sharded. Use a "
                 "layout with zero=0, and without tp, pp or ep."
             )
-        halved = any(slot.compute_dtype != slot.dtype for slot in self._store.slots)
+        low_precision = any(record.compute_dtype != record.dtype for record in self._store.records)
         wraps = any(isinstance(value, optim.Optimizer) for value in vars(self.optimizer).values())
-        if wraps and (cut or (self.shards and layout.dp != 1) or halved):
+        if wraps and (cut or (self.shards and layout.dp != 1) or low_precision):
             raise IsotrainError(
                 f"{name} wraps another optimizer, whose state cannot be sharded. Use a layout with "
                 "zero=0, without tp, pp or ep, and float32 weights."
@@ -149,100 +149,102 @@ class ParallelOptimizer:
     def _update(self, **kwargs: Any) -> None:
         assert self._store is not None
         store, started = self._store, list[Bucket]()
-        with self._standing_in() as (stepped, originals):
+        with self._with_proxies() as (stepped, originals):
             if self._offload is not None:
                 self._offload.step(self.own_step, originals)
             elif self._elementwise and not kwargs:
-                homes: dict[Tensor, Bucket] = {slot.parameter: slot.bucket for slot in stepped}
+                homes: dict[Tensor, Bucket] = {
+                    record.parameter: record.bucket for record in stepped
+                }
                 buckets = {new: homes[old] for new, old in originals.items() if old in homes}
-                started = step_in_portions(self.optimizer, self.own_step, buckets)
+                started = step_and_all_gather(self.optimizer, self.own_step, buckets)
             else:
                 self.own_step(**kwargs)
-        store.publish({slot.bucket for slot in stepped} - {*started})
+        store.all_gather({record.bucket for record in stepped} - {*started})
         for bucket in started:
             bucket.wait()
 
-    def _spread(self, parameter: Tensor) -> tuple[Slot, Spread] | None:
+    def _spec_of(self, parameter: Tensor) -> tuple[ParamRecord, ShardingSpec] | None:
         """How the optimizer's work on a parameter is divided, if it is."""
-        if self._store is None or (slot := self._store.slot_of(parameter)) is None:
+        if self._store is None or (record := self._store.record_of(parameter)) is None:
             return None
-        divides = self.shards or slot.bucket.is_divided
-        spread = slot.divided if divides else slot.held
-        as_it_is = slot.is_plain and spread.shards.size == 1 and self._offload is None
-        return None if as_it_is else (slot, spread)
+        divides = self.shards or record.bucket.is_divided
+        spec = record.divided if divides else record.held
+        as_it_is = record.is_plain and spec.shards.size == 1 and self._offload is None
+        return None if as_it_is else (record, spec)
 
     @contextmanager
-    def _standing_in(self) -> Iterator[tuple[list[Slot], dict[Tensor, Tensor]]]:
-        """Swap the stand-ins in.
+    def _with_proxies(self) -> Iterator[tuple[list[ParamRecord], dict[Tensor, Tensor]]]:
+        """Swap the proxies in.
 
-        Yields the slots whose shards are about to change, and each stand-in's parameter.
+        Yields the parameters whose shards are about to change, and each proxy's parameter.
         """
         assert self._store is not None
         optimizer = self.optimizer
         groups, state = [dict(group) for group in optimizer.param_groups], optimizer.state
         optimizer.state = defaultdict(dict, shared_state(optimizer))
-        stand_ins: list[tuple[Tensor, Tensor, Spread | None]] = []
+        proxies: list[tuple[Tensor, Tensor, ShardingSpec | None]] = []
         stepped, disguises = [], {}
         try:
             for group in optimizer.param_groups:
                 parameters, group["params"] = group["params"], []
                 for parameter in parameters:
-                    stand_in, spread, entries = parameter, None, state.get(parameter)
-                    if (place := self._spread(parameter)) is not None:
-                        slot, spread = place
-                        self._store.check_in_place(slot)
-                        stand_in = self._stand_in(slot, spread)
-                        if spread is slot.divided and stand_in.grad is not None:
-                            stepped.append(slot)
+                    proxy, spec, entries = parameter, None, state.get(parameter)
+                    if (place := self._spec_of(parameter)) is not None:
+                        record, spec = place
+                        self._store.check_in_place(record)
+                        proxy = self._proxy(record, spec)
+                        if spec is record.divided and proxy.grad is not None:
+                            stepped.append(record)
                         if not self._elementwise:
-                            disguises[parameter], stand_in = stand_in, parameter
+                            disguises[parameter], proxy = proxy, parameter
                     if entries is not None:
-                        optimizer.state[stand_in] = self._inward(entries, parameter, spread)
-                    group["params"].append(stand_in)
-                    stand_ins.append((parameter, stand_in, spread))
+                        optimizer.state[proxy] = self._inward(entries, parameter, spec)
+                    group["params"].append(proxy)
+                    proxies.append((parameter, proxy, spec))
                 self._choose_fused(group)
             with turned_into(disguises):
-                yield stepped, {new: old for old, new, _ in stand_ins if new is not old}
+                yield stepped, {new: old for old, new, _ in proxies if new is not old}
         finally:
-            for parameter, stand_in, spread in stand_ins:
-                if stand_in is not parameter:
-                    stand_in.grad = None
-                if (entries := optimizer.state.get(stand_in)) is not None:
-                    if stand_in is not parameter and spread is not None:
-                        entries = _outward(entries, state.get(parameter, {}), stand_in, spread)
+            for parameter, proxy, spec in proxies:
+                if proxy is not parameter:
+                    proxy.grad = None
+                if (entries := optimizer.state.get(proxy)) is not None:
+                    if proxy is not parameter and spec is not None:
+                        entries = _outward(entries, state.get(parameter, {}), proxy, spec)
                     state[parameter] = entries
             for group, given in zip(optimizer.param_groups, groups, strict=True):
                 group.update({key: given[key] for key in ("params", "fused") if key in given})
             state.update(shared_state(optimizer))
             optimizer.state = state
 
-    def _stand_in(self, slot: Slot, spread: Spread) -> Tensor:
-        whole_piece = spread is not slot.divided
-        weights = slot.bucket.whole[slot.within_bucket] if whole_piece else slot.own_weights
-        stand_in = weights if self._elementwise else Stepped(weights, spread)
-        if (gradient := slot.parameter.grad) is not None:
-            flat = elements(gradient, spread)
-            stand_in.grad = flat if self._elementwise else Stepped(flat, spread)
-        return stand_in
+    def _proxy(self, record: ParamRecord, spec: ShardingSpec) -> Tensor:
+        flat_unsharded = spec is not record.divided
+        weights = record.bucket.full[record.within_bucket] if flat_unsharded else record.local_shard
+        proxy = weights if self._elementwise else OptimizerShard(weights, spec)
+        if (gradient := record.parameter.grad) is not None:
+            flat = elements(gradient, spec)
+            proxy.grad = flat if self._elementwise else OptimizerShard(flat, spec)
+        return proxy
 
-    def _inward(self, entries: dict[str, Any], parameter: Tensor, spread: Spread | None) -> Any:
-        if spread is None:
+    def _inward(self, entries: dict[str, Any], parameter: Tensor, spec: ShardingSpec | None) -> Any:
+        if spec is None:
             return entries
         converted = {}
         for key, value in entries.items():
-            in_place = type(value) is Sharded and value.spread is spread
+            in_place = type(value) is Sharded and value.spec is spec
             if in_place and self._offload is not None:
-                in_place = value.local is self._room(parameter, key, spread, value.dtype)
-            if not in_place and _follows(spread.shape, key, value):
+                in_place = value.local is self._room(parameter, key, spec, value.dtype)
+            if not in_place and _follows(spec.shape, key, value):
                 # State from before prepare, from load_state_dict, or that the script has replaced.
-                own = elements(value, spread)
-                value = Sharded(self._room(parameter, key, spread, value.dtype).copy_(own), spread)
+                own = elements(value, spec)
+                value = Sharded(self._room(parameter, key, spec, value.dtype).copy_(own), spec)
             converted[key] = local_elements(value) if self._elementwise else value
         return converted
 
-    def _room(self, parameter: Tensor, key: str, spread: Spread, dtype: torch.dtype) -> Tensor:
+    def _room(self, parameter: Tensor, key: str, spec: ShardingSpec, dtype: torch.dtype) -> Tensor:
         """Where this rank's elements of one entry of the state are to be kept."""
-        count = spread.stop - spread.start
+        count = spec.stop - spec.start
         if self._offload is not None:
             return self._offload.home(parameter, key, count, dtype)
         return torch.empty(count, dtype=dtype, device=parameter.device)
@@ -282,7 +284,7 @@ class ParallelOptimizer:
         )
         on_host = key == "step" and not (group.get("fused") or group.get("capturable"))
         device = "cpu" if on_host else parameter.device
-        place = self._spread(parameter)
+        place = self._spec_of(parameter)
         if (
             place is not None
             and tuple(shape) == parameter.shape
@@ -328,14 +330,14 @@ def _held_by(value: Any, seen: set[int]) -> Iterator[Tensor]:
 
 
 def _outward(
-    entries: dict[str, Any], before: dict[str, Any], stand_in: Tensor, spread: Spread
+    entries: dict[str, Any], before: dict[str, Any], proxy: Tensor, spec: ShardingSpec
 ) -> dict[str, Any]:
-    """A flat stand-in's state, with its parameter's shape."""
+    """A flat proxy's state, with its parameter's shape."""
     for key, value in entries.items():
         if type(old := before.get(key)) is Sharded and old.local is value:
             entries[key] = old
-        elif old is not value and _follows(stand_in.shape, key, value):
-            entries[key] = Sharded(value, spread)
+        elif old is not value and _follows(proxy.shape, key, value):
+            entries[key] = Sharded(value, spec)
     return entries
 
 

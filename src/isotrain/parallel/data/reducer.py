@@ -1,4 +1,4 @@
-"""Sum gradients over the data ranks while the backward pass runs, and publish them as `p.grad`."""
+"""The gradient reducer: all-reduces or reduce-scatters buckets during the backward pass."""
 
 from __future__ import annotations
 
@@ -21,15 +21,15 @@ from isotrain.batch.loss import Roots
 from isotrain.errors import IsotrainError, WarnOnce
 from isotrain.kernels.weights import direct_weight, send_to
 from isotrain.layout import Layout
+from isotrain.parallel.data.buckets import Bucket, ParamRecord
 from isotrain.parallel.data.gradients import LazyGradients, NoSyncGradient
-from isotrain.parallel.data.graph import Graph, collect_terms, shared_leaf, walk
-from isotrain.parallel.data.slots import Bucket, Slot
+from isotrain.parallel.data.graph import BackwardGraph, collect_terms, shared_leaf, walk
 from isotrain.parallel.data.store import Store
 from isotrain.precision.policy import Policy
 from isotrain.runtime.group import FINISHED, Group, Pending
 from isotrain.runtime.lines import user_site
 from isotrain.sharding.sharded import Sharded
-from isotrain.sharding.spread import Spread
+from isotrain.sharding.spec import ShardingSpec
 from isotrain.torch_internals import (
     accumulation_hooks,
     foreach,
@@ -46,7 +46,7 @@ IN_FLIGHT = 2
 class Reducer:
     """One `accumulating` block spans a user's call, and holds one `run` for each micro-batch.
 
-    A gradient moves from its piece, where autograd adds it up, to `_summed`, and then to `p.grad`.
+    A gradient moves from `record.unsharded`, where it adds up, to `_summed`, then to `p.grad`.
     On the way, its bucket is summed over the model's ranks, the shards and the replicas in turn.
     """
 
@@ -60,14 +60,14 @@ class Reducer:
         self._watched = 0
         self._policy = policy
         self._running = False
-        self._earlier: dict[Slot, Tensor] = {}
-        self._unsummed: dict[Slot, tuple[Tensor | None, dict[Group, Tensor]]] = {}
-        self._summed: dict[Slot, Tensor] = {}
+        self._earlier: dict[ParamRecord, Tensor] = {}
+        self._unsummed: dict[ParamRecord, tuple[Tensor | None, dict[Group, Tensor]]] = {}
+        self._summed: dict[ParamRecord, Tensor] = {}
         self._lazy = LazyGradients(store)
         self._adds_to_earlier = False
-        self._holding_back = False
-        self._queue: deque[tuple[list[Slot], set[Slot]]] = deque()
-        self._awaited: dict[Slot, set[Slot]] = {}
+        self._skipped_sync = False
+        self._queue: deque[tuple[list[ParamRecord], set[ParamRecord]]] = deque()
+        self._awaited: dict[ParamRecord, set[ParamRecord]] = {}
         # The reductions that wait for each of the three sums.
         self._in_flight: list[deque[Iterator[None]]] = [deque(), deque(), deque()]
         self._stages = self._mesh.along("pp", "pp")
@@ -75,31 +75,36 @@ class Reducer:
 
     def watch_new_parameters(self) -> None:
         """Hook the parameters that the store has taken in since the last call."""
-        for slot in self._store.slots[self._watched :]:
-            if slot.dtype.is_floating_point or slot.dtype.is_complex:
+        for record in self._store.records[self._watched :]:
+            if record.dtype.is_floating_point or record.dtype.is_complex:
                 # Frozen weights get the hook too, in case they are unfrozen later.
-                piece, hook = slot.piece, _Arrival(weakref.ref(self), slot.index)
-                trainable = slot.parameter.requires_grad
-                self._hooks.append(piece.requires_grad_().register_post_accumulate_grad_hook(hook))
-                piece.requires_grad_(trainable)
-        self._watched = len(self._store.slots)
+                unsharded, hook = (
+                    record.unsharded,
+                    _PostAccumulateHook(weakref.ref(self), record.index),
+                )
+                trainable = record.parameter.requires_grad
+                self._hooks.append(
+                    unsharded.requires_grad_().register_post_accumulate_grad_hook(hook)
+                )
+                unsharded.requires_grad_(trainable)
+        self._watched = len(self._store.records)
 
     def close(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()
 
     def scaled(self, roots: Roots) -> Roots:
-        """With fp16's loss scale, which `publish` takes out again."""
+        """With fp16's loss scale, which `set_grads` takes out again."""
         scale = self._policy.loss_scale
         return roots if scale is None else [(root, (g * scale).to(g.dtype)) for root, g in roots]
 
     @contextmanager
     def accumulating(self, rescaled: bool = False) -> Iterator[None]:
-        """Set `p.grad` aside, so that autograd starts afresh. End with `publish` or `hold_back`."""
+        """Set `p.grad` aside, for autograd to start afresh. End with `set_grads` or `skip_sync`."""
         with without_modes():
-            for slot in self._store.slots:
-                self._set_aside(slot)
-        self._holding_back = False
+            for record in self._store.records:
+                self._set_aside(record)
+        self._skipped_sync = False
         self._adds_to_earlier = (
             not rescaled and self._policy.loss_scale is None and self._stages.size == 1
         )
@@ -109,9 +114,9 @@ class Reducer:
             for reductions in self._in_flight:
                 reductions.clear()
             self._summed.clear()
-            for slot in self._store.slots:
-                slot.piece.grad, slot.terms = None, {}
-                slot.parameter.grad = self._earlier.pop(slot, None)
+            for record in self._store.records:
+                record.unsharded.grad, record.terms = None, {}
+                record.parameter.grad = self._earlier.pop(record, None)
             raise
 
     def run(
@@ -119,15 +124,17 @@ class Reducer:
     ) -> None:
         """One backward pass. Gradients are summed over ranks if they are sharded, or if `last`."""
         reducing = last or self._store.stage >= 2
-        residency = self._store.residency
+        unsharder = self._store.unsharder
         with without_modes():
             roots, gradients = [root for root, _ in seeds], [gradient for _, gradient in seeds]
-            inputs = [slot.piece if (slot := self._store.slot_of(x)) else x for x in inputs]
+            inputs = [
+                record.unsharded if (record := self._store.record_of(x)) else x for x in inputs
+            ]
             if inputs:
-                residency.pin()
+                unsharder.pin()
             graph = walk(roots)
             arrivals = self._arrivals(graph, inputs)
-            hooks, unit_order = residency.arm(graph.nodes)
+            hooks, unit_order = unsharder.register_backward_hooks(graph.nodes)
             writers = [] if inputs else self._direct_writers(graph)
             sharers = [] if inputs else self._sharers(graph)
             del graph
@@ -154,9 +161,9 @@ class Reducer:
                 self._advance(drained=1)
                 self._sweep()
                 self._advance(drained=1)
-            residency.reset()
+            unsharder.reset()
 
-    def publish(self, factor: Tensor | None = None) -> None:
+    def set_grads(self, factor: Tensor | None = None) -> None:
         """Add the summed gradients, times `factor`, to `p.grad`."""
         with without_modes():
             self._advance(drained=3)
@@ -166,78 +173,78 @@ class Reducer:
             if factor is not None and self._summed:
                 foreach("mul_")(list(self._summed.values()), factor)
             fresh = [
-                (slot, self._as_gradient(slot, flat))
-                for slot, flat in self._summed.items()
-                if not self._add_in_place(slot, flat)
+                (record, self._as_gradient(record, flat))
+                for record, flat in self._summed.items()
+                if not self._add_in_place(record, flat)
             ]
-            for slot, gradient in fresh:
-                if slot in self._earlier:
-                    self._earlier[slot].add_(gradient)
+            for record, gradient in fresh:
+                if record in self._earlier:
+                    self._earlier[record].add_(gradient)
                 else:
-                    slot.parameter.grad = gradient
-            for slot, gradient in self._earlier.items():
-                slot.parameter.grad = gradient
+                    record.parameter.grad = gradient
+            for record, gradient in self._earlier.items():
+                record.parameter.grad = gradient
             self._summed.clear()
             self._earlier.clear()
 
     @property
-    def can_hold_back(self) -> bool:
+    def can_skip_sync(self) -> bool:
         return self._store.stage < 2 and self._stages.size == 1
 
-    def hold_back(self) -> None:
-        """Leave the gradients unsummed, behind a stand-in that sums them if it is read."""
+    def skip_sync(self) -> None:
+        """Leave the gradients unsummed, behind a proxy that sums them if it is read."""
         with without_modes():
-            for slot in self._store.slots:
-                if slot.has_gradient:
-                    self._unsummed[slot] = slot.piece.grad, slot.terms
-                    slot.piece.grad, slot.terms = None, {}
-                    slot.parameter.grad = NoSyncGradient.of(slot, self.flush)
-                elif slot in self._earlier:
-                    slot.parameter.grad = self._earlier.pop(slot)
-        self._holding_back = True
+            for record in self._store.records:
+                if record.has_gradient:
+                    self._unsummed[record] = record.unsharded.grad, record.terms
+                    record.unsharded.grad, record.terms = None, {}
+                    record.parameter.grad = NoSyncGradient.of(record, self.flush)
+                elif record in self._earlier:
+                    record.parameter.grad = self._earlier.pop(record)
+        self._skipped_sync = True
 
     def flush(self) -> None:
-        """Sum what `hold_back` left."""
-        if self._holding_back:
+        """Sum what `skip_sync` left."""
+        if self._skipped_sync:
             with self.accumulating():
                 self.run([], last=True)
-                self.publish()
+                self.set_grads()
 
-    def _set_aside(self, slot: Slot) -> None:
-        gradient, unsummed = slot.parameter.grad, self._unsummed.pop(slot, None)
+    def _set_aside(self, record: ParamRecord) -> None:
+        gradient, unsummed = record.parameter.grad, self._unsummed.pop(record, None)
         if gradient is not None:
-            slot.parameter.grad = None
+            record.parameter.grad = None
         if isinstance(gradient, NoSyncGradient):
-            slot.piece.grad, slot.terms = unsummed or (None, {})
+            record.unsharded.grad, record.terms = unsummed or (None, {})
         elif gradient is not None:
-            self._earlier[slot] = gradient
+            self._earlier[record] = gradient
         elif unsummed is not None:
-            self._earlier.pop(slot, None)
+            self._earlier.pop(record, None)
 
-    def _arrivals(self, graph: Graph, inputs: Sequence[Tensor]) -> dict[Slot, int]:
-        """The slots that will get a gradient, each with a number that falls as time goes on."""
+    def _arrivals(self, graph: BackwardGraph, inputs: Sequence[Tensor]) -> dict[ParamRecord, int]:
+        """The parameters that will get a gradient, each with a number that falls with time."""
         wanted, arrivals = {id(tensor) for tensor in inputs}, {}
         for number, leaf in graph.leaves:
-            slot = self._store.slot_of(leaf)
+            record = self._store.record_of(leaf)
             if wanted and id(leaf) not in wanted:
                 continue
-            if slot is not None and leaf is not slot.piece:
+            if record is not None and leaf is not record.unsharded:
                 raise IsotrainError(
-                    f"{slot.name!r} is sharded, and goes into a custom autograd function outside "
+                    f"{record.name!r} is sharded, and goes into a custom autograd function outside "
                     "its own module's forward. Pass `p.clone()` there instead of `p`."
                 )
-            if slot is not None and not slot.parameter.requires_grad:
+            if record is not None and not record.parameter.requires_grad:
                 # Frozen since the forward pass.
                 leaf.requires_grad_(False)
-            elif slot is not None:
-                slot.check_form()
-                arrivals[slot] = number
+            elif record is not None:
+                record.check_form()
+                arrivals[record] = number
                 if has_gradient_hooks(leaf)[0] and (
                     self._mesh.data.size > 1 or self._mesh.layout.micro > 1
                 ):
                     self._warn(
                         "gradient hook",
-                        f"At {user_site()}, the hook on {slot.name!r} sees the gradient of some "
+                        f"At {user_site()}, the hook on {record.name!r} sees the gradient of some "
                         "rows only, which is right only if it is linear, like a mask. Change "
                         "p.grad after engine.backward instead.",
                     )
@@ -253,80 +260,90 @@ class Reducer:
                 )
         return arrivals
 
-    def _direct_writers(self, graph: Graph) -> list[Node]:
+    def _direct_writers(self, graph: BackwardGraph) -> list[Node]:
         """Have the kernels that can do so write their weights' gradients into the buckets."""
         writers = []
         for node in graph.custom:
             leaf = direct_weight(node)
-            slot = None if leaf is None else self._store.slot_of(leaf)
-            if slot and slot.piece.requires_grad and not has_gradient_hooks(slot.piece)[0]:
-                send_to(node, slot.gradient_so_far)
+            record = None if leaf is None else self._store.record_of(leaf)
+            if (
+                record
+                and record.unsharded.requires_grad
+                and not has_gradient_hooks(record.unsharded)[0]
+            ):
+                send_to(node, record.gradient_so_far)
                 writers.append(node)
         return writers
 
-    def _sharers(self, graph: Graph) -> list[Node]:
+    def _sharers(self, graph: BackwardGraph) -> list[Node]:
         """Take over the sums of gradients over `cp` and `tp` ranks, to make them by buckets."""
         sharers = []
         for node in graph.custom:
             leaf = shared_leaf(node)
-            slot = None if leaf is None else self._store.slot_of(leaf)
-            if slot and slot.piece.requires_grad and not has_gradient_hooks(slot.piece)[0]:
-                collect_terms(node, slot.add_term)
+            record = None if leaf is None else self._store.record_of(leaf)
+            if (
+                record
+                and record.unsharded.requires_grad
+                and not has_gradient_hooks(record.unsharded)[0]
+            ):
+                collect_terms(node, record.add_term)
                 sharers.append(node)
         return sharers
 
-    def _plan(self, arrivals: dict[Slot, int], unit_order: list[int]) -> None:
+    def _plan(self, arrivals: dict[ParamRecord, int], unit_order: list[int]) -> None:
         """If all ranks will get the same gradients in the same order, reduce them as they come."""
-        waiting = [slot for slot in self._store.slots if slot.has_gradient]
+        waiting = [record for record in self._store.records if record.has_gradient]
         groups = _by_bucket({*arrivals, *waiting})
-        groups.sort(key=lambda slots: -min(arrivals.get(slot, 1 << 62) for slot in slots))
-        order = [[2 * slot.index + (slot in arrivals) for slot in slots] for slots in groups]
+        groups.sort(key=lambda records: -min(arrivals.get(record, 1 << 62) for record in records))
+        order = [
+            [2 * record.index + (record in arrivals) for record in records] for records in groups
+        ]
         code = zlib.crc32(repr((order, unit_order)).encode())
         meet = functools.partial(self._mesh.rollcall.meet_data, "the backward pass", [code])
         codes = self._lazy.keep_only(self._earlier, meet)
         if all(other == [code] for other in codes):
-            for slots in groups:
-                missing = {slot for slot in slots if slot in arrivals}
-                self._queue.append((slots, missing))
+            for records in groups:
+                missing = {record for record in records if record in arrivals}
+                self._queue.append((records, missing))
                 self._awaited.update(dict.fromkeys(missing, missing))
 
     def arrived(self, index: int) -> None:
-        slot = self._store.slots[index]
+        record = self._store.records[index]
         if not self._running:
             raise IsotrainError(
-                f"{slot.name!r} got a gradient from this rank's rows alone. Call "
+                f"{record.name!r} got a gradient from this rank's rows alone. Call "
                 "engine.backward(loss) in place of loss.backward()."
             )
         with without_overrides():
-            is_sparse = (gradient := slot.piece.grad) is not None and gradient.is_sparse
+            is_sparse = (gradient := record.unsharded.grad) is not None and gradient.is_sparse
         if is_sparse:
             raise IsotrainError(
-                f"{slot.name!r} has a sparse gradient, which cannot be summed over ranks or "
+                f"{record.name!r} has a sparse gradient, which cannot be summed over ranks or "
                 "micro-batches. Build its layer with sparse=False."
             )
-        if slot in self._awaited:
-            self._awaited.pop(slot).discard(slot)
+        if record in self._awaited:
+            self._awaited.pop(record).discard(record)
             while self._queue and not self._queue[0][1]:
                 with without_modes():
                     self._start(self._queue.popleft()[0])
 
     def _sweep(self) -> None:
         """Reduce what no plan covered: branches that differ by rank, reentrant checkpoints."""
-        left = [slot.index for slot in self._store.slots if slot.has_gradient]
+        left = [record.index for record in self._store.records if record.has_gradient]
         counts = self._mesh.rollcall.meet_data("the end of the backward pass", [len(left)])
         if any(count for (count,) in counts):
             indexes = {
                 index for some in self._mesh.host_data.gather_objects(left) for index in some
             }
-            for slots in _by_bucket(self._store.slots[index] for index in indexes):
-                self._start(slots)
+            for records in _by_bucket(self._store.records[index] for index in indexes):
+                self._start(records)
 
-    def _start(self, slots: list[Slot]) -> None:
-        reduction = self._reduce(slots)
+    def _start(self, records: list[ParamRecord]) -> None:
+        reduction = self._reduce(records)
         next(reduction)
         self._in_flight[0].append(reduction)
-        # Waiting frees nothing while gradients stay whole, unless they add to earlier ones.
-        self._advance(is_bounded=slots[0].bucket.shards_gradients or bool(self._earlier))
+        # Waiting frees nothing while gradients stay unsharded, unless they add to earlier ones.
+        self._advance(is_bounded=records[0].bucket.shards_gradients or bool(self._earlier))
 
     def _advance(self, drained: int = 0, is_bounded: bool = False) -> None:
         """Move older reductions on to their next sum, and all past the first `drained` sums.
@@ -343,62 +360,68 @@ class Reducer:
                 if stage < 2:
                     self._in_flight[stage + 1].append(reduction)
 
-    def _reduce(self, slots: list[Slot]) -> Iterator[None]:
+    def _reduce(self, records: list[ParamRecord]) -> Iterator[None]:
         """Sum a bucket's gradients. It pauses after starting each of the three sums."""
-        yield from _sum_terms(slots)
-        bucket, peers = slots[0].bucket, slots[0].peers
-        flat = result = bucket.take_gradients(slots)
+        yield from _sum_terms(records)
+        bucket, groups = records[0].bucket, records[0].groups
+        flat = result = bucket.take_gradients(records)
         if bucket.shards_gradients:
-            result = torch.empty_like(bucket.own)
-            pending = peers.shards.reduce_scatter(result, flat, wait=False)
+            result = torch.empty_like(bucket.shard)
+            pending = groups.shards.reduce_scatter(result, flat, wait=False)
         else:
-            pending = peers.everyone.all_reduce(flat, wait=False)
+            pending = groups.everyone.all_reduce(flat, wait=False)
         yield
         pending.wait()
         del flat
         if bucket.shards_gradients:
-            pending = peers.replicas.all_reduce(result, wait=False)
+            pending = groups.replicas.all_reduce(result, wait=False)
         yield
         pending.wait()
-        for slot in slots:
-            flat = result[slot.within_shard if bucket.shards_gradients else slot.within_bucket]
-            if self._adds_to_earlier and self._add_in_place(slot, flat):
+        for record in records:
+            flat = result[record.within_shard if bucket.shards_gradients else record.within_bucket]
+            if self._adds_to_earlier and self._add_in_place(record, flat):
                 continue
-            if slot in self._summed:
-                self._summed[slot] += flat
+            if record in self._summed:
+                self._summed[record] += flat
             else:
-                self._summed[slot] = flat
+                self._summed[record] = flat
 
-    def _add_in_place(self, slot: Slot, flat: Tensor) -> bool:
+    def _add_in_place(self, record: ParamRecord, flat: Tensor) -> bool:
         """Add to an earlier gradient, if there is one and it takes no communication."""
-        if (earlier := self._earlier.get(slot)) is None:
+        if (earlier := self._earlier.get(record)) is None:
             return False
-        if isinstance(earlier, Sharded) and earlier.spread is _gradient_spread(slot):
+        if isinstance(earlier, Sharded) and earlier.spec is _gradient_spec(record):
             earlier.local.add_(flat)
-        elif slot.is_cut or slot.bucket.shards_gradients or isinstance(earlier, Sharded):
+        elif (
+            record.is_model_sharded
+            or record.bucket.shards_gradients
+            or isinstance(earlier, Sharded)
+        ):
             return False
         else:
-            earlier.add_(flat.view(slot.shape))
+            earlier.add_(flat.view(record.shape))
         return True
 
-    def _as_gradient(self, slot: Slot, flat: Tensor) -> Tensor:
-        bucket = slot.bucket
-        if slot.is_cut or (bucket.shards_gradients and bucket.is_divided):
-            return Sharded(flat, _gradient_spread(slot))
-        return self._lazy.add(slot, flat) if bucket.shards_gradients else flat.view(slot.shape)
+    def _as_gradient(self, record: ParamRecord, flat: Tensor) -> Tensor:
+        bucket = record.bucket
+        if record.is_model_sharded or (bucket.shards_gradients and bucket.is_divided):
+            return Sharded(flat, _gradient_spec(record))
+        return self._lazy.add(record, flat) if bucket.shards_gradients else flat.view(record.shape)
 
     def _join_stages(self) -> None:
         """Every stage learns which gradients exist, and adds up those of weights that it shares."""
-        stages, slots = self._stages, self._store.slots
+        stages, records = self._stages, self._store.records
         used = torch.tensor(
-            [slot in self._summed for slot in slots], dtype=torch.int32, device="cpu"
+            [record in self._summed for record in records], dtype=torch.int32, device="cpu"
         )
         self._host_stages.all_reduce(used)
-        for slot in (slot for slot, count in zip(slots, used.tolist(), strict=True) if count):
-            spread = _gradient_spread(slot)
-            if slot not in self._summed:
-                self._summed[slot] = slot.bucket.own.new_zeros(spread.stop - spread.start)
-            own, holders = self._summed[slot], sorted({s % stages.size for s in slot.stages})
+        for record in (
+            record for record, count in zip(records, used.tolist(), strict=True) if count
+        ):
+            spec = _gradient_spec(record)
+            if record not in self._summed:
+                self._summed[record] = record.bucket.shard.new_zeros(spec.stop - spec.start)
+            own, holders = self._summed[record], sorted({s % stages.size for s in record.stages})
             if len(holders) == stages.size:
                 stages.all_reduce(own)
             elif len(holders) > 1 and stages.index in holders:
@@ -406,25 +429,25 @@ class Reducer:
                 others = [holder for holder in holders if holder != stages.index]
                 sends, receives = [(own, h) for h in others], [(parts[h], h) for h in others]
                 stages.send_receive(sends, receives).wait()
-                self._summed[slot] = torch.stack([*parts.values()]).sum(0)
+                self._summed[record] = torch.stack([*parts.values()]).sum(0)
 
 
-class _Arrival(NamedTuple):
+class _PostAccumulateHook(NamedTuple):
     """Autograd holds its hooks where the garbage collector cannot see, so this holds nothing."""
 
     reducer: weakref.ref[Reducer]
-    slot: int
+    record: int
 
     def __call__(self, _: Tensor) -> None:
         if (reducer := self.reducer()) is not None:
-            reducer.arrived(self.slot)
+            reducer.arrived(self.record)
 
 
 def is_stored(parameter: Tensor) -> bool:
     """Whether any Engine that is not closed has taken this parameter in, or any has sharded it."""
     if isinstance(parameter, Sharded):
         return True
-    return any(isinstance(hook, _Arrival) for hook in accumulation_hooks(parameter))
+    return any(isinstance(hook, _PostAccumulateHook) for hook in accumulation_hooks(parameter))
 
 
 def shares_weights(layout: Layout) -> bool:
@@ -432,27 +455,29 @@ def shares_weights(layout: Layout) -> bool:
     return layout.cp > 1 or layout.sp or layout.tp_mode != "1d"
 
 
-def _sum_terms(slots: list[Slot]) -> Iterator[None]:
-    """Add the slots' terms to their gradients, by one all-reduce for each group. It pauses once."""
-    sums: list[tuple[list[Slot], Tensor, Pending]] = []
-    for group in dict.fromkeys(group for slot in slots for group in slot.terms):
-        members = [slot for slot in slots if group in slot.terms]
-        flat = torch.cat([slot.terms.pop(group).reshape(-1) for slot in members])
+def _sum_terms(records: list[ParamRecord]) -> Iterator[None]:
+    """Add the `terms` to the gradients, by one all-reduce for each group. It pauses once."""
+    sums: list[tuple[list[ParamRecord], Tensor, Pending]] = []
+    for group in dict.fromkeys(group for record in records for group in record.terms):
+        members = [record for record in records if group in record.terms]
+        flat = torch.cat([record.terms.pop(group).reshape(-1) for record in members])
         sums.append((members, flat, group.all_reduce(flat, wait=False) if len(flat) else FINISHED))
     yield
     for members, flat, pending in sums:
         pending.wait()
-        for slot, total in zip(members, flat.split([slot.size for slot in members]), strict=True):
-            earlier, total = slot.piece.grad, total.view(slot.piece_shape)
-            slot.piece.grad = total if earlier is None else earlier.add_(total)
+        for record, total in zip(
+            members, flat.split([record.size for record in members]), strict=True
+        ):
+            earlier, total = record.unsharded.grad, total.view(record.unsharded_shape)
+            record.unsharded.grad = total if earlier is None else earlier.add_(total)
 
 
-def _by_bucket(slots: Iterable[Slot]) -> list[list[Slot]]:
-    groups: dict[Bucket, list[Slot]] = {}
-    for slot in sorted(slots, key=operator.attrgetter("index"), reverse=True):
-        groups.setdefault(slot.bucket, []).append(slot)
+def _by_bucket(records: Iterable[ParamRecord]) -> list[list[ParamRecord]]:
+    groups: dict[Bucket, list[ParamRecord]] = {}
+    for record in sorted(records, key=operator.attrgetter("index"), reverse=True):
+        groups.setdefault(record.bucket, []).append(record)
     return list(groups.values())
 
 
-def _gradient_spread(slot: Slot) -> Spread:
-    return slot.divided if slot.bucket.shards_gradients else slot.held
+def _gradient_spec(record: ParamRecord) -> ShardingSpec:
+    return record.divided if record.bucket.shards_gradients else record.held

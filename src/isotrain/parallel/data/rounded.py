@@ -1,4 +1,4 @@
-"""zero=3 under autocast: weights that travel in half precision, since autocast would round them."""
+"""zero=3 under autocast: all-gather weights in the low precision that autocast would give them."""
 
 from __future__ import annotations
 
@@ -36,12 +36,12 @@ class Rounded(Wrapper):
     @staticmethod
     def of(weight: Tensor, half: torch.dtype, restore: Callable[[], None]) -> Rounded:
         with without_overrides():
-            rounded: Rounded = _Link.apply(weight)  # type: ignore[no-untyped-call]
+            rounded: Rounded = _WrapRounded.apply(weight)  # type: ignore[no-untyped-call]
         rounded.weight, rounded.half_dtype, rounded.restore = weight, half, restore
         mark_as_parameter(rounded)
         return rounded
 
-    def whole(self) -> Tensor:
+    def full_tensor(self) -> Tensor:
         self.restore()
         return self.weight
 
@@ -60,12 +60,14 @@ class Rounded(Wrapper):
             dtypes: list[Any] = [torch.get_autocast_dtype(device)] if casts else []
             if name == "to" and value is args[0]:
                 dtypes = [*args[1:], kwargs.get("dtype")]
-            return value.weight if any(x is value.half_dtype for x in dtypes) else value.whole()
+            return (
+                value.weight if any(x is value.half_dtype for x in dtypes) else value.full_tensor()
+            )
 
         return func(*unwrap(args), **{key: unwrap(value) for key, value in kwargs.items()})
 
 
-class _Link(torch.autograd.Function):
+class _WrapRounded(torch.autograd.Function):
     """A custom autograd function takes the wrapper as it is, so that needs a history too."""
 
     @staticmethod

@@ -13,7 +13,7 @@ from isotrain.kernels.checks import recording_apart
 from isotrain.kernels.dispatch import autocast_dtype, is_tiny
 from isotrain.nn.replacement import Replacement
 from isotrain.parallel.fusion.logits import deferred_logits
-from isotrain.parallel.fusion.probe import Form, Probe, settings
+from isotrain.parallel.fusion.probe import FusionProbe, InputKind, settings
 from isotrain.parallel.fusion.recognition import Kernel, recogniser_for
 from isotrain.precision.casts import HALVES
 from isotrain.torch_internals import own_parameters, without_dispatch_modes
@@ -105,7 +105,7 @@ class _Recognised:
         suits = dtype in (torch.float32, torch.float64) or (on_gpu and dtype in HALVES)
         if not suits or x.is_nested or x.ndim < 2:
             return None
-        form = Form(x.ndim, x.size(-1), dtype, device if on_gpu else _CPU)
+        form = InputKind(x.ndim, x.size(-1), dtype, device if on_gpu else _CPU)
         if on_gpu:
             weights = ((k, p.dtype) for k, p in own_parameters(module).items() if p is not None)
             form = form._replace(autocast=autocast_dtype(x), weights=tuple(weights))
@@ -114,6 +114,6 @@ class _Recognised:
                 return None
             self._probes_left -= 1
             with recording_apart(), without_dispatch_modes():
-                self._known[key] = recognise(module, Probe(module, form))
+                self._known[key] = recognise(module, FusionProbe(module, form))
         kernel = self._known[key]
         return None if kernel is None else kernel(module, x)

@@ -164,7 +164,7 @@ class Logits(Wrapper):
     # On the shell that is left of a promise, which autograd may still hold and hand out.
     fulfilled: Tensor | None = None
 
-    def whole(self) -> Tensor:
+    def full_tensor(self) -> Tensor:
         if self.fulfilled is not None:
             return self.fulfilled
         self.origin.head.fulfil()
@@ -185,7 +185,7 @@ class Logits(Wrapper):
                 result = promises[0]._rearranged(name, func, args[1:], kwargs)
         if result is not None:
             return result
-        args, kwargs = tree_map_only(Logits, Logits.whole, (args, kwargs))
+        args, kwargs = tree_map_only(Logits, Logits.full_tensor, (args, kwargs))
         return func(*args, **kwargs)
 
     @classmethod

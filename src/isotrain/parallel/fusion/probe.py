@@ -89,7 +89,7 @@ def _copy(module: nn.Module, members: Mapping[str, Any]) -> nn.Module:
     return copy
 
 
-class Form(NamedTuple):
+class InputKind(NamedTuple):
     """What a verdict depends on, beside the module's settings. The last two count on a GPU."""
 
     ndim: int
@@ -100,10 +100,10 @@ class Form(NamedTuple):
     weights: tuple[tuple[str, torch.dtype], ...] = ()
 
 
-class Probe:
+class FusionProbe:
     """Runs a module's own forward on small inputs with the rank and width of a real one."""
 
-    def __init__(self, module: nn.Module, form: Form) -> None:
+    def __init__(self, module: nn.Module, form: InputKind) -> None:
         self._module, self._form = module, form
         # Half precision is too coarse to tell one formula from another.
         self._dtype = torch.promote_types(form.dtype, torch.float32)

@@ -13,12 +13,12 @@ from torch import Tensor, nn
 
 from isotrain import kernels
 from isotrain.nn.replacement import Replacement
-from isotrain.parallel.fusion.probe import CASTS, Probe, is_activation
+from isotrain.parallel.fusion.probe import CASTS, FusionProbe, is_activation
 from isotrain.torch_internals import has_call_hooks, own_modules, own_parameters
 
 # Computes a module's output, or gives None for an input that is left to the module.
 Kernel = Callable[[Any, Tensor], Tensor | None]
-Recogniser = Callable[[nn.Module, Probe], Kernel | None]
+Recogniser = Callable[[nn.Module, FusionProbe], Kernel | None]
 
 
 def recogniser_for(module: nn.Module) -> Recogniser | None:
@@ -34,7 +34,7 @@ def recogniser_for(module: nn.Module) -> Recogniser | None:
     return _gated if not weights and len(_projections(module)) == 3 and len(layers) <= 4 else None
 
 
-def _norm(module: nn.Module, probe: Probe) -> Kernel | None:
+def _norm(module: nn.Module, probe: FusionProbe) -> Kernel | None:
     members = {k: probe.vector() for k, p in own_parameters(module).items() if p is not None}
     for eps in (
         v for key, v in vars(module).items() if "eps" in key and type(v) is float and v > 0
@@ -67,7 +67,7 @@ def _normalise(norm: Callable[..., Tensor], module: Any, x: Tensor) -> Tensor | 
     return norm(x, **weights) if suits else None
 
 
-def _gelu(module: nn.Module, probe: Probe) -> Kernel | None:
+def _gelu(module: nn.Module, probe: FusionProbe) -> Kernel | None:
     forms = (functools.partial(F.gelu, approximate=form) for form in ("none", "tanh"))
     gelu = next((form for form in forms if probe.agrees(form, (1, 4), {}, CASTS)), None)
     kernel = None if gelu is None else probe.on_device(gelu)
@@ -82,7 +82,7 @@ def _projections(module: nn.Module) -> list[str]:
 class _StandIn:
     """A projection, which is only ever called. It notes when."""
 
-    def __init__(self, name: str, probe: Probe, calls: list[str]) -> None:
+    def __init__(self, name: str, probe: FusionProbe, calls: list[str]) -> None:
         self._name, self._calls = name, calls
         self._weight, self._bias = probe.vector(), probe.vector()
 
@@ -91,7 +91,7 @@ class _StandIn:
         return x * self._weight + self._bias
 
 
-def _gated(module: nn.Module, probe: Probe) -> Kernel | None:
+def _gated(module: nn.Module, probe: FusionProbe) -> Kernel | None:
     names = _projections(module)
     others = [name for name in own_modules(module) if name not in names]
     for order in itertools.permutations(names):

@@ -1,1 +1,1 @@
-"""Pipelines: every rank runs the model's own forward, with other stages' work left out."""
+"""Pipeline parallelism: every rank runs the model's own forward, less the other stages' work."""

@@ -1,4 +1,4 @@
-"""A block, which runs on its own stage and is only rehearsed on the others."""
+"""A block under pipeline parallelism: it runs on its stage, and the others infer its shapes."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ from isotrain.parallel.data.store import Store
 from isotrain.parallel.intercept import Forward, swapped
 from isotrain.parallel.pipeline import outputs
 from isotrain.parallel.pipeline.pipeline import Pipeline
-from isotrain.parallel.pipeline.rehearsal import Blank, signature
-from isotrain.parallel.pipeline.staged import Form, Staged, Stored, value_of
+from isotrain.parallel.pipeline.shape_inference import Blank, signature
+from isotrain.parallel.pipeline.staged import Staged, StoredOnStage, TensorMeta, value_of
 from isotrain.sharding.batch import BatchShard
 from isotrain.torch_internals import (
     function_modes,
@@ -60,21 +60,21 @@ class StagedBlock:
                     f"The block {self._name!r} was passed a key-value cache, which cannot span "
                     "pipeline stages. Call its transformers model with use_cache=False."
                 )
-            outline = self._rehearsed(modes, (args, kwargs))
+            outline = self._inferred(modes, (args, kwargs))
             inputs = [pipeline.bring(x, stage, f"the block {self._name!r}") for x in given]
-            values: Sequence[Tensor | None] = [None] * len(outline.forms)
+            values: Sequence[Tensor | None] = [None] * len(outline.metas)
             if stage in pipeline.running_stages:
                 output = self._call(forward, modes, (args, kwargs), [*map(value_of, inputs)])
-                values = self._checked(outputs.flatten(output), outline.forms)
+                values = self._checked(outputs.flatten(output), outline.metas)
                 known = {cause for x in given for cause in causes_of(x)}
                 found = (cause for x in pytree.tensors(output) for cause in causes_of(x))
                 self._batch.warn_of(cause for cause in found if cause not in known)
             else:
-                for (number, name), form in outline.stored.items():
-                    stand_in = Stored.of(self._name, form, pipeline.wires.device)
+                for (number, name), meta in outline.stored.items():
+                    stand_in = StoredOnStage.of(self._name, meta, pipeline.p2p.device)
                     vars([*self._block.modules()][number])[name] = stand_in
             pipeline.reached = stage
-            pairs = zip(outline.forms, values, strict=True)
+            pairs = zip(outline.metas, values, strict=True)
             staged = [Staged.following(inputs, pipeline, stage, *pair) for pair in pairs]
             return outline.fill(
                 staged, given, batch_of(given) or self._batch.batch or BatchShard(1)
@@ -98,21 +98,21 @@ class StagedBlock:
             )
         return output
 
-    def _rehearsed(self, modes: Modes, arguments: Any) -> outputs.OutputMeta:
+    def _inferred(self, modes: Modes, arguments: Any) -> outputs.OutputMeta:
         block, given = self._block, pytree.tensors(arguments)
 
-        def rehearse(blank: Blank) -> outputs.OutputMeta:
+        def infer(blank: Blank) -> outputs.OutputMeta:
             tables = [t for m in block.modules() for t in (own_parameters(m), own_buffers(m))]
             places = [(t, name) for t in tables for name, x in t.items() if x is not None]
-            blanks = [blank(self._working_form(t[name])) for t, name in places]
-            values, draws = [blank(Form.of(x)) for x in given], host_draws()
+            blanks = [blank(self._working_meta(t[name])) for t, name in places]
+            values, draws = [blank(TensorMeta.of(x)) for x in given], host_draws()
             known = [vars(module).copy() for module in block.modules()]
             # What the block caches, such as a rotary table, would be kept for the real run.
             with rewound(attribute_tables(block.modules())), swapped(places, blanks):
                 output = self._call(self._own_forward, modes, arguments, values)
                 outline = outputs.OutputMeta.of(output)
                 outline.stored = {
-                    (number, name): Form.of(x)
+                    (number, name): TensorMeta.of(x)
                     for number, module in enumerate(block.modules())
                     for name, x in vars(module).items()
                     if isinstance(x, Tensor) and x.requires_grad
@@ -135,18 +135,20 @@ class StagedBlock:
         )
         trainable = tuple(p.requires_grad for p in block.parameters())
         key = (self._kind, state, trainable, signature(arguments))
-        return self._pipeline.rehearsals.recall(key, rehearse)
+        return self._pipeline.shapes.recall(key, infer)
 
-    def _working_form(self, tensor: Tensor) -> Form:
-        slot = self._store.slot_of(tensor)
-        return Form.of(tensor)._replace(dtype=slot.compute_dtype if slot else tensor.dtype)
+    def _working_meta(self, tensor: Tensor) -> TensorMeta:
+        record = self._store.record_of(tensor)
+        return TensorMeta.of(tensor)._replace(
+            dtype=record.compute_dtype if record else tensor.dtype
+        )
 
-    def _checked(self, values: list[Tensor], forms: list[Form]) -> list[Tensor]:
-        if [Form.of(value)[:2] for value in values] != [form[:2] for form in forms]:
+    def _checked(self, values: list[Tensor], metas: list[TensorMeta]) -> list[Tensor]:
+        if [TensorMeta.of(value)[:2] for value in values] != [meta[:2] for meta in metas]:
             raise IsotrainError(
                 f"What the block {self._name!r} returns depends on its data, so other stages "
                 f"cannot know it: it gave {[tuple(v.shape) for v in values]}, and on zeros "
-                f"{[form.shape for form in forms]}. Use a layout without pp."
+                f"{[meta.shape for meta in metas]}. Use a layout without pp."
             )
         return values
 

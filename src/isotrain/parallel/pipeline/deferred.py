@@ -1,4 +1,4 @@
-"""Split a linear layer's backward pass, so that its weight's gradient can wait for idle time."""
+"""Zero-bubble: split a linear layer's backward pass, and defer its weight's gradient."""
 
 from __future__ import annotations
 
@@ -56,15 +56,15 @@ class DeferredWeightGradients(TorchFunctionMode):
         if not kinds:
             return deferring(*args)
         if all(issubclass(kind, Wrapper) and kind.depth == 2 for kind in kinds):
-            # Tensor parallelism puts off this rank's part of the product.
+            # Tensor parallelism puts off this rank's shard of the product.
             return kinds.pop().handle(func.__name__, deferring, args, {})
         if ShardedParameter in kinds and in_backward():
             # A checkpoint inside a block must repeat its products as they first ran.
-            def with_lent(*lent: Any) -> Any:
-                given = [type(x) for x in lent if isinstance(x, Tensor)]
-                return self.__torch_function__(func, given, lent)
+            def with_provided(*provided: Any) -> Any:
+                given = [type(x) for x in provided if isinstance(x, Tensor)]
+                return self.__torch_function__(func, given, provided)
 
-            return ShardedParameter.handle(func.__name__, with_lent, args, {})
+            return ShardedParameter.handle(func.__name__, with_provided, args, {})
         return func(*args)
 
 

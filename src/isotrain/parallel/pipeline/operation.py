@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from isotrain.errors import IsotrainError
-from isotrain.parallel.pipeline.rehearsal import Blank, signature
-from isotrain.parallel.pipeline.staged import Form, Staged, value_of
+from isotrain.parallel.pipeline.shape_inference import Blank, signature
+from isotrain.parallel.pipeline.staged import Staged, TensorMeta, value_of
 from isotrain.runtime.lines import user_line
 from isotrain.sharding.wrapper import Function
 from isotrain.torch_internals import swap_contents, tree_leaves, tree_map_only
@@ -29,10 +29,10 @@ _NEEDS_VALUES = frozenset(
 class _Elsewhere:
     """A result that another stage computes."""
 
-    form: Form
+    meta: TensorMeta
 
 
-class Operation:
+class StagedOperation:
     def __init__(
         self, pipeline: Pipeline, name: str, func: Function, args: Any, kwargs: dict[str, Any]
     ) -> None:
@@ -67,18 +67,20 @@ class Operation:
             result = self._func(*args, **kwargs)
             result = value_of(inputs[id(given[0])]) if self._in_place else result
         else:
-            result = self._rehearsed()
+            result = self._inferred()
         if not any(isinstance(x, Tensor | _Elsewhere) for x in tree_leaves(result)):
             return self._on_all_ranks()
 
         def staged_result(x: Tensor | _Elsewhere) -> Tensor:
-            form, value = (x.form, None) if isinstance(x, _Elsewhere) else (Form.of(x), x)
-            new = Staged.following(list(inputs.values()), pipeline, stage, form, value)
+            meta, value = (x.meta, None) if isinstance(x, _Elsewhere) else (TensorMeta.of(x), x)
+            new = Staged.following(list(inputs.values()), pipeline, stage, meta, value)
             new.is_weight = all(x.is_weight for x in staged)
             new.slice_of = staged[0] if self._name == "getitem" and len(given) == 1 else None
             # In the plain loop, a scalar is there for one rank alone to print.
             return (
-                new if pipeline.phase.in_lockstep or form.shape or self._in_place else new.whole()
+                new
+                if pipeline.phase.in_lockstep or meta.shape or self._in_place
+                else new.full_tensor()
             )
 
         result = tree_map_only((Tensor, _Elsewhere), staged_result, result)
@@ -107,7 +109,7 @@ class Operation:
             )
         # `total += x` takes whatever comes back, so the total can move to x's stage.
         value = args[0].clone() if stage in pipeline.running_stages else None
-        total = Staged.following([args[0]], pipeline, stage, Form.of(args[0]), value)
+        total = Staged.following([args[0]], pipeline, stage, TensorMeta.of(args[0]), value)
         return pipeline.operate(self._name, self._func, (total, *args[1:]), kwargs)
 
     def _on_all_ranks(self) -> Any:
@@ -117,25 +119,25 @@ class Operation:
         args, kwargs = tree_map_only(Staged, everywhere, self._arguments)
         return self._func(*args, **kwargs)
 
-    def _rehearsed(self) -> Any:
+    def _inferred(self) -> Any:
         name, given = self._name, self._given
         if self._in_place:
             tracked = any(x.requires_grad for x in given) and given[0].is_floating_point()
-            form = Form.of(given[0])._replace(requires_grad=tracked and name != "detach_")
-            return _Elsewhere(form)
+            meta = TensorMeta.of(given[0])._replace(requires_grad=tracked and name != "detach_")
+            return _Elsewhere(meta)
         # A plain mask or repeat counts decide the shape by their values; CTC checks its lengths.
         masked = any(x.dtype == torch.bool for x in given if not isinstance(x, Staged))
         counted = name in ("repeat_interleave", "ctc_loss") and given[1:]
         by_value = (name == "getitem" and masked) or counted
 
-        def rehearse(blank: Blank) -> Any:
+        def infer(blank: Blank) -> Any:
             kinds = Staged if by_value else Tensor
-            args, kwargs = tree_map_only(kinds, lambda x: blank(Form.of(x)), self._arguments)
+            args, kwargs = tree_map_only(kinds, lambda x: blank(TensorMeta.of(x)), self._arguments)
             return tree_map_only(
-                Tensor, lambda x: _Elsewhere(Form.of(x)), self._func(*args, **kwargs)
+                Tensor, lambda x: _Elsewhere(TensorMeta.of(x)), self._func(*args, **kwargs)
             )
 
         # Decorated functions, such as the kernels, share their code.
         code = name, getattr(self._func, "__code__", self._func)
         key = object() if by_value else (code, *self._arguments[1], signature(self._arguments))
-        return self._pipeline.rehearsals.recall(key, rehearse, fake=not by_value)
+        return self._pipeline.shapes.recall(key, infer, fake=not by_value)

@@ -23,7 +23,7 @@ from isotrain.batch.formula import (
 )
 from isotrain.batch.states import RowState, Shard, Unknown, merged, set_state, state_of
 from isotrain.errors import IsotrainError
-from isotrain.parallel.pipeline.staged import Form
+from isotrain.parallel.pipeline.staged import TensorMeta
 from isotrain.parallel.row_probe import presumed_state
 from isotrain.runtime.lines import Site
 from isotrain.sharding.batch import BatchShard
@@ -55,16 +55,16 @@ class OutputMeta:
     """What shape inference has learnt of an output, from which every rank builds the staged one."""
 
     template: Any
-    forms: list[Form]
+    metas: list[TensorMeta]
     states: list[Formula | RowState | None]
     # Tensors with a gradient that the block left in attributes: by module's number and name.
-    stored: dict[tuple[int, str], Form] = dataclasses.field(default_factory=dict)
+    stored: dict[tuple[int, str], TensorMeta] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(cls, output: Any) -> OutputMeta:
         states = [formula_of(tensor) or state_of(tensor) for tensor in pytree.tensors(output)]
-        forms = [Form.of(tensor) for tensor in flatten(output)]
-        return cls(pytree.map_tensors(lambda _: _Hole(), output), forms, states)
+        metas = [TensorMeta.of(tensor) for tensor in flatten(output)]
+        return cls(pytree.map_tensors(lambda _: _Hole(), output), metas, states)
 
     def fill(self, staged: Sequence[Tensor], inputs: Sequence[Tensor], batch: BatchShard) -> Any:
         """Causes that arise inside the block are left out: the stage that runs it warns of them."""

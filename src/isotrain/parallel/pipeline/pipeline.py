@@ -1,4 +1,4 @@
-"""Which stages this pass runs, and how values reach them."""
+"""The pipeline runtime: which stages a pass runs, and how activations reach them."""
 
 from __future__ import annotations
 
@@ -16,16 +16,23 @@ from isotrain.batch.loss import LossOwner, Roots
 from isotrain.batch.states import state_of
 from isotrain.batch.tracker import RowTracker
 from isotrain.errors import IsotrainError
-from isotrain.parallel.data.slots import Slot
+from isotrain.parallel.data.buckets import ParamRecord
 from isotrain.parallel.data.store import Store
 from isotrain.parallel.intercept import Forward
 from isotrain.parallel.pipeline import outputs
-from isotrain.parallel.pipeline.operation import Operation
-from isotrain.parallel.pipeline.rehearsal import Rehearsals
+from isotrain.parallel.pipeline.operation import StagedOperation
+from isotrain.parallel.pipeline.p2p import P2P
 from isotrain.parallel.pipeline.schedules import stages_a_rank
-from isotrain.parallel.pipeline.staged import Form, Staged, Stored, link, not_returned, value_of
+from isotrain.parallel.pipeline.shape_inference import ShapeInference
+from isotrain.parallel.pipeline.staged import (
+    Staged,
+    StoredOnStage,
+    TensorMeta,
+    link,
+    not_returned,
+    value_of,
+)
 from isotrain.parallel.pipeline.stages import Stages
-from isotrain.parallel.pipeline.wires import Wires
 from isotrain.runtime.lines import user_line
 from isotrain.sharding.batch import BatchShard
 from isotrain.sharding.wrapper import Function, Wrapper
@@ -45,17 +52,17 @@ class Pipeline(LossOwner):
     def __init__(self, batch: RowTracker, store: Store) -> None:
         self._batch, self._store, self._mesh = batch, store, batch.mesh
         layout = self._mesh.layout
-        self.wires = Wires(self._mesh)
+        self.p2p = P2P(self._mesh)
         self._last = layout.pp * stages_a_rank(layout) - 1
-        self.own_stages = list(range(self.wires.ranks.index, self._last + 1, layout.pp))
+        self.own_stages = list(range(self.p2p.ranks.index, self._last + 1, layout.pp))
         self.phase = self._mesh.phase
         self.running_stages = set(self.own_stages)
         self.reached = 0
         # Stands for the micro-batch that a plain call of the model has come to.
-        self.part: object | None = None
+        self.micro_batch: object | None = None
         # The name of the block whose forward is running.
         self.block: str | None = None
-        self.rehearsals = Rehearsals(batch)
+        self.shapes = ShapeInference(batch)
         self._models: list[nn.Module] = []
         self._buffers: list[tuple[dict[str, Any], str, int]] = []
         # The numbers of the autograd nodes that each block call made, and the block.
@@ -81,12 +88,12 @@ class Pipeline(LossOwner):
     def finish_step(self) -> None:
         """Wait for what is under way, and give all stages the running statistics of each."""
         with without_modes():
-            self.wires.drain()
+            self.p2p.drain()
             self._inside.clear()
             for table, name, stage in self._buffers:
                 if table[name].numel():
                     value = table[name].data.view(-1).view(torch.uint8)
-                    self.wires.ranks.broadcast(value, stage % self.wires.ranks.size)
+                    self.p2p.ranks.broadcast(value, stage % self.p2p.ranks.size)
 
     def run_model(self, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A forward pass. In the plain loop it goes in micro-batches, which fill the pipeline."""
@@ -99,27 +106,27 @@ class Pipeline(LossOwner):
         if micro == 1 or own is None or (rows == 1 and not has_more):
             output = forward(*args, **kwargs)
         else:
-            output = self._in_parts(forward, (args, kwargs), rows, min(micro, rows))
+            output = self._in_micro_batches(forward, (args, kwargs), rows, min(micro, rows))
         if not self.phase.scheduled:
-            self.wires.drain()
+            self.p2p.drain()
         return output
 
-    def _in_parts(self, forward: Forward, arguments: Any, rows: int, count: int) -> Any:
+    def _in_micro_batches(self, forward: Forward, arguments: Any, rows: int, count: int) -> Any:
         tracker, results = self._batch, []
         with without_modes():
             whole = tracker.batch_in(arguments)
-            parts = splitting.micro_batches(arguments, whole, rows, count, is_call=True)
+            micro_batches = splitting.micro_batches(arguments, whole, rows, count, is_call=True)
             randomness = tracker.randomness.snapshot(everything=True)
         with tracker.in_micro_batches():
-            for (args, kwargs), part in parts:
+            for (args, kwargs), micro_batch in micro_batches:
                 with without_modes():
                     tracker.randomness.restore(randomness)
-                self.reached, self.part = 0, object()
+                self.reached, self.micro_batch = 0, object()
                 try:
-                    with tracker.working_on(part, is_micro_batch=True):
+                    with tracker.working_on(micro_batch, is_micro_batch=True):
                         results.append(forward(*args, **kwargs))
                 finally:
-                    self.part = None
+                    self.micro_batch = None
         with without_modes():
             return _joined(results, whole)
 
@@ -135,36 +142,36 @@ class Pipeline(LossOwner):
     def before_edit(self) -> None:
         self._store.before_edit()
 
-    def lend(self, slot: Slot) -> Tensor:
+    def unsharded_param(self, record: ParamRecord) -> Tensor:
         """A parameter that is used outside its module, as a value of the nearest stage with it."""
         if not self.phase.in_forward:
             self._store.refresh()
-        lend = functools.partial(self._store.unsharded, slot)
+        unsharded_param = functools.partial(self._store.unsharded_now, record)
         if self.block is not None:
-            if not self.running_stages.intersection(slot.stages) and not self.phase.dry_run:
+            if not self.running_stages.intersection(record.stages) and not self.phase.dry_run:
                 raise IsotrainError(
-                    f"The block {self.block!r} uses {slot.name!r}, which is on "
+                    f"The block {self.block!r} uses {record.name!r}, which is on "
                     "another stage. Register that parameter on the block too."
                 )
-            form = Form(slot.shape, slot.compute_dtype, False)
+            meta = TensorMeta(record.shape, record.compute_dtype, False)
             return (
-                torch.zeros(form.shape, dtype=form.dtype, device=self.wires.device)
+                torch.zeros(meta.shape, dtype=meta.dtype, device=self.p2p.device)
                 if self.phase.dry_run
-                else lend()
+                else unsharded_param()
             )
-        if in_backward() and self.running_stages.intersection(slot.stages):
+        if in_backward() and self.running_stages.intersection(record.stages):
             # A checkpoint inside a block runs its layers again, as that block did.
-            return lend()
-        stage = min(slot.stages, key=lambda stage: abs(stage - self.reached))
-        form = Form(slot.shape, slot.compute_dtype, slot.parameter.requires_grad)
+            return unsharded_param()
+        stage = min(record.stages, key=lambda stage: abs(stage - self.reached))
+        meta = TensorMeta(record.shape, record.compute_dtype, record.parameter.requires_grad)
         staged = Staged.following(
-            (), self, stage, form, lend() if stage in self.running_stages else None
+            (), self, stage, meta, unsharded_param() if stage in self.running_stages else None
         )
         staged.is_weight = True
         return staged
 
     def operate(self, name: str, func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
-        return Operation(self, name, func, args, kwargs).run()
+        return StagedOperation(self, name, func, args, kwargs).run()
 
     @contextmanager
     def making_nodes_of(self, block: str) -> Iterator[None]:
@@ -184,10 +191,10 @@ class Pipeline(LossOwner):
                 "loss that it returns, or the plain loop with engine.backward."
             )
         tensor.check_graph()
-        self._check_part(tensor)
+        self._check_micro_batch(tensor)
         if not self.phase.in_lockstep:
             self._mesh.rollcall.meet_model(f"reading a value of stage {tensor.stage}")
-        return self.wires.broadcast(tensor)
+        return self.p2p.broadcast(tensor)
 
     def bring(self, tensor: Tensor, stage: int, user: str) -> Tensor:
         """The tensor on `stage`, relayed through the stages between so that order is kept."""
@@ -209,21 +216,21 @@ class Pipeline(LossOwner):
                 )
             if not self.phase.in_lockstep:
                 self._mesh.rollcall.meet_model(f"using a value of stage {tensor.stage}")
-            tensor.arrived[following] = self.wires.hop(
+            tensor.arrived[following] = self.p2p.send_recv(
                 tensor, following, following in self.running_stages
             )
-            tensor.arrived[following].part = tensor.part
+            tensor.arrived[following].micro_batch = tensor.micro_batch
         return self.bring(tensor.arrived[following], stage, user)
 
     def check(self, tensors: Sequence[Tensor]) -> None:
         """Refuse a tensor that left a block by some other way than its return value."""
         nodes = [x.grad_fn for x in tensors if not isinstance(x, Wrapper) and x.grad_fn]
         for tensor in tensors:
-            if isinstance(tensor, Stored):
+            if isinstance(tensor, StoredOnStage):
                 raise not_returned(tensor.block)
             if isinstance(tensor, Staged):
                 tensor.check_graph()
-                self._check_part(tensor)
+                self._check_micro_batch(tensor)
         seen = set(nodes)
         while nodes:
             node = nodes.pop()
@@ -236,9 +243,9 @@ class Pipeline(LossOwner):
                 seen |= following
                 nodes += following
 
-    def _check_part(self, tensor: Staged) -> None:
+    def _check_micro_batch(self, tensor: Staged) -> None:
         of_rows = not tensor.is_weight or state_of(tensor) is not None
-        if of_rows and tensor.part not in (None, self.part) and not in_backward():
+        if of_rows and tensor.micro_batch not in (None, self.micro_batch) and not in_backward():
             raise IsotrainError(
                 f"{user_line()} uses a tensor that the model or a hook stored while the call ran "
                 "in micro-batches, so it covers only one of them. Return it from the model, use "
@@ -249,24 +256,24 @@ class Pipeline(LossOwner):
         self.check([value])
         stage = value.stage if isinstance(value, Staged) else self._last
         if stage not in self.running_stages:
-            return torch.zeros(value.shape, dtype=value.dtype, device=self.wires.device)
+            return torch.zeros(value.shape, dtype=value.dtype, device=self.p2p.device)
         return super().counted(value_of(value))
 
     def roots(self, value: Tensor, gradient: Tensor) -> Roots:
         if not isinstance(value, Staged):
             return super().roots(value, gradient * (self._last in self.running_stages))
-        start = link(lambda: torch.zeros((), device=self.wires.device), [value])
+        start = link(lambda: torch.zeros((), device=self.p2p.device), [value])
         real = [] if value.value is None else super().roots(value.value, gradient)
         return [(start, torch.zeros_like(start)), *real]
 
 
 def _joined(results: list[Any], whole: BatchShard) -> Any:
     """Merge the micro-batches' results, the only use that they are fit for afterwards."""
-    marks = {id(x): (x, x.part) for x in outputs.flatten(results) if isinstance(x, Staged)}
+    marks = {id(x): (x, x.micro_batch) for x in outputs.flatten(results) if isinstance(x, Staged)}
     for tensor, _ in marks.values():
-        tensor.part = None
+        tensor.micro_batch = None
     merged = outputs.merge(results, whole)
     for key in marks.keys() - map(id, outputs.flatten(merged)):
-        tensor, part = marks[key]
-        tensor.part = part
+        tensor, micro_batch = marks[key]
+        tensor.micro_batch = micro_batch
     return merged

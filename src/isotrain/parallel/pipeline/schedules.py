@@ -1,4 +1,4 @@
-"""The order in which each rank works through the micro-batches, and exchanges their results."""
+"""Pipeline schedules (GPipe, 1F1B, interleaved, zero-bubble), with their sends and receives."""
 
 import functools
 import itertools
@@ -12,7 +12,7 @@ class Action(NamedTuple):
     """Under zero-bubble, "backward" leaves the weights' gradients to a later "weights"."""
 
     kind: Literal["forward", "backward", "weights"]
-    part: int
+    micro_batch: int
     stage: int
 
 
@@ -31,13 +31,13 @@ def stages_a_rank(layout: Layout) -> int:
     return 2 if layout.schedule == "interleaved" else 1
 
 
-def schedule_for(layout: Layout, parts: int) -> list[list[Action]]:
+def schedule_for(layout: Layout, micro_batches: int) -> list[list[Action]]:
     """Each pipeline rank's actions."""
-    return [_actions(layout, parts, rank) for rank in range(layout.pp)]
+    return [_actions(layout, micro_batches, rank) for rank in range(layout.pp)]
 
 
 @functools.lru_cache(maxsize=16)
-def programs_for(layout: Layout, parts: int, forward_only: bool = False) -> list[Program]:
+def programs_for(layout: Layout, micro_batches: int, forward_only: bool = False) -> list[Program]:
     """Each pipeline rank's actions, with the exchanges between them.
 
     Under NCCL a send ends only when it is received, and can hold up all that follows. So the
@@ -48,7 +48,7 @@ def programs_for(layout: Layout, parts: int, forward_only: bool = False) -> list
     """
     queues = [
         deque(action for action in actions if action.kind == "forward" or not forward_only)
-        for actions in schedule_for(layout, parts)
+        for actions in schedule_for(layout, micro_batches)
     ]
     ranks, stages = range(layout.pp), layout.pp * stages_a_rank(layout)
     feeds = {
@@ -82,12 +82,15 @@ def programs_for(layout: Layout, parts: int, forward_only: bool = False) -> list
     return programs
 
 
-def _actions(layout: Layout, parts: int, rank: int) -> list[Action]:
+def _actions(layout: Layout, micro_batches: int, rank: int) -> list[Action]:
     ranks, kind = layout.pp, layout.schedule or "1f1b"
     stages = [rank + ranks * turn for turn in range(stages_a_rank(layout))]
-    # Interleaving takes the parts through one stage after another in rounds of at least `ranks`.
-    count = max(parts // ranks, 1)
-    rounds = [range(parts * turn // count, parts * (turn + 1) // count) for turn in range(count)]
+    # Interleaving takes micro-batches through each stage in turn, in rounds of at least `ranks`.
+    count = max(micro_batches // ranks, 1)
+    rounds = [
+        range(micro_batches * turn // count, micro_batches * (turn + 1) // count)
+        for turn in range(count)
+    ]
     forwards = [Action("forward", p, s) for some in rounds for s in stages for p in some]
     backwards = [Action("backward", p, s) for some in rounds for s in stages[::-1] for p in some]
 

@@ -19,10 +19,10 @@ from isotrain.sharding.wrapper import Function, Wrapper
 from isotrain.torch_internals import make_wrapper, tree_leaves
 
 if TYPE_CHECKING:
-    from isotrain.parallel.pipeline.wires import Wires
+    from isotrain.parallel.pipeline.p2p import P2P
 
 
-class Form(NamedTuple):
+class TensorMeta(NamedTuple):
     """All that other stages know of a tensor."""
 
     shape: tuple[int, ...]
@@ -30,13 +30,13 @@ class Form(NamedTuple):
     requires_grad: bool
 
     @classmethod
-    def of(cls, tensor: Tensor) -> Form:
+    def of(cls, tensor: Tensor) -> TensorMeta:
         return cls(tuple(tensor.shape), tensor.dtype, tensor.requires_grad)
 
 
-class Director(Protocol):
-    wires: Wires
-    part: object | None
+class PipelineRuntime(Protocol):
+    p2p: P2P
+    micro_batch: object | None
 
     def operate(self, name: str, func: Function, args: Any, kwargs: dict[str, Any]) -> Any: ...
 
@@ -46,7 +46,7 @@ class Director(Protocol):
 class Staged(Wrapper):
     depth = 1
     takes_kernels_whole = True
-    director: Director
+    runtime: PipelineRuntime
     stage: int
     # None on the ranks, and in the passes, that do not run this stage.
     value: Tensor | None
@@ -54,26 +54,32 @@ class Staged(Wrapper):
     is_weight: bool
     arrived: dict[int, Staged]
     # The micro-batch of a plain call that this was computed for, if it covers only that.
-    part: object | None
+    micro_batch: object | None
     slice_of: Staged | None = None
     # The line at which a slice of this was changed on another stage.
     missed_change: str | None = None
 
     @staticmethod
-    def unlinked(director: Director, stage: int, form: Form, value: Tensor | None) -> Staged:
-        tensor = make_wrapper(Staged, form.shape, form.dtype, director.wires.device)
-        tensor.director, tensor.stage, tensor.value = director, stage, value
-        tensor.is_weight, tensor.arrived, tensor.part = False, {}, director.part
+    def unlinked(
+        runtime: PipelineRuntime, stage: int, meta: TensorMeta, value: Tensor | None
+    ) -> Staged:
+        tensor = make_wrapper(Staged, meta.shape, meta.dtype, runtime.p2p.device)
+        tensor.runtime, tensor.stage, tensor.value = runtime, stage, value
+        tensor.is_weight, tensor.arrived, tensor.micro_batch = False, {}, runtime.micro_batch
         return tensor
 
     @staticmethod
     def following(
-        inputs: Sequence[Tensor], director: Director, stage: int, form: Form, value: Tensor | None
+        inputs: Sequence[Tensor],
+        runtime: PipelineRuntime,
+        stage: int,
+        meta: TensorMeta,
+        value: Tensor | None,
     ) -> Staged:
         """A value whose backward pass comes before that of `inputs`."""
-        if not (form.requires_grad and torch.is_grad_enabled()):
-            return Staged.unlinked(director, stage, form, value)
-        linked: Staged = link(lambda: Staged.unlinked(director, stage, form, value), inputs)
+        if not (meta.requires_grad and torch.is_grad_enabled()):
+            return Staged.unlinked(runtime, stage, meta, value)
+        linked: Staged = link(lambda: Staged.unlinked(runtime, stage, meta, value), inputs)
         return linked
 
     def check_graph(self) -> None:
@@ -83,21 +89,21 @@ class Staged(Wrapper):
                 "not reach the tensor that it was cut from. Assign it: x[i] = y."
             )
         node = self.grad_fn
-        if node is not None and node.name() not in ("_LinkBackward", "_HopBackward"):
+        if node is not None and node.name() not in ("_LinkBackward", "_SendRecvBackward"):
             raise IsotrainError(
                 f"{node.name().removesuffix('Backward')}, a custom autograd function or a "
                 "reentrant checkpoint, runs outside the model's blocks, where a pipeline cannot "
                 "follow it. Move it into a block, or pass use_reentrant=False."
             )
 
-    def whole(self) -> Tensor:
-        return self.director.everywhere(self, "reading a value")
+    def full_tensor(self) -> Tensor:
+        return self.runtime.everywhere(self, "reading a value")
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Staged(shape={tuple(self.shape)}, {self.dtype}, on stage {self.stage})"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.whole().detach().__reduce_ex__(protocol)
+        return self.full_tensor().detach().__reduce_ex__(protocol)
 
     @classmethod
     def handle(
@@ -106,18 +112,18 @@ class Staged(Wrapper):
         for value in (*args, *kwargs.values()):
             for item in value if isinstance(value, list | tuple) else (value,):
                 if isinstance(item, Staged):
-                    return item.director.operate(name, func, args, kwargs)
+                    return item.runtime.operate(name, func, args, kwargs)
         raise IsotrainError(f"A pipeline cannot find its values among the arguments of {name}.")
 
 
-class Stored(Wrapper):
+class StoredOnStage(Wrapper):
     """Stands for a tensor that a block left in an attribute, where the block has not run."""
 
     block: str
 
     @staticmethod
-    def of(block: str, form: Form, device: torch.device) -> Stored:
-        tensor = make_wrapper(Stored, form.shape, form.dtype, device)
+    def of(block: str, meta: TensorMeta, device: torch.device) -> StoredOnStage:
+        tensor = make_wrapper(StoredOnStage, meta.shape, meta.dtype, device)
         tensor.block = block
         return tensor
 

@@ -1,4 +1,4 @@
-"""Cut a model's block list into stages of even cost."""
+"""Partition a model's blocks into pipeline stages of even cost."""
 
 from __future__ import annotations
 

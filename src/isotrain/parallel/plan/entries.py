@@ -31,7 +31,7 @@ class Units:
 
 
 @dataclass(frozen=True)
-class Entry:
+class ParamPlan:
     """A parameter's role, and the dimension that is split, if any.
 
     `units` are the ways to split it, coarsest first: by key heads, then by query heads.
@@ -71,7 +71,7 @@ class Entry:
 class Plan:
     """An entry for each name in `named_parameters()`."""
 
-    entries: Mapping[str, Entry]
+    entries: Mapping[str, ParamPlan]
 
     @property
     def replicated(self) -> list[str]:

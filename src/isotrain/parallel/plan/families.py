@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from isotrain.parallel.plan.entries import Entry, Units
+from isotrain.parallel.plan.entries import ParamPlan, Units
 
 Labels = NDArray[np.int64]
 
@@ -17,7 +17,7 @@ Labels = NDArray[np.int64]
 class Family:
     """Entries by parameter name. Between its layers, a rank needs only its own units."""
 
-    entries: Mapping[str, Entry]
+    entries: Mapping[str, ParamPlan]
     attends: bool
 
     @property
@@ -83,7 +83,7 @@ class Features:
 
 def _entries(
     makers: dict[str, Layer], readers: dict[str, Layer], partitions: tuple[Labels, ...]
-) -> dict[str, Entry]:
+) -> dict[str, ParamPlan]:
     read = np.concatenate([layer.labels for layer in readers.values()])
     numberings = [(partition, np.unique(partition[read])) for partition in partitions]
 
@@ -97,9 +97,9 @@ def _entries(
     entries = {}
     for role, layers in (("column", makers), ("row", readers)):
         for name, layer in layers.items():
-            entries[name] = Entry(layer.shape, role, layer.dim, units(layer))
+            entries[name] = ParamPlan(layer.shape, role, layer.dim, units(layer))
             if layer.bias is not None:
-                entries[layer.bias] = Entry((len(layer.labels),), role, 0, entries[name].units)
+                entries[layer.bias] = ParamPlan((len(layer.labels),), role, 0, entries[name].units)
     return entries
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from isotrain.errors import InputError, suggest
-from isotrain.parallel.plan.entries import ROLES, Entry, Plan, Units
+from isotrain.parallel.plan.entries import ROLES, ParamPlan, Plan, Units
 from isotrain.parallel.plan.families import Family
 from isotrain.parallel.plan.layers import kinds_of_block, output_dim
 from isotrain.parallel.plan.probe import probe
@@ -24,7 +24,7 @@ def infer_plan(model: nn.Module, overrides: Mapping[str, str] | None = None) -> 
 
     The model may be on the meta device, and is left as it was.
     """
-    draft = _Draft(model)
+    draft = _PlanDraft(model)
     given = draft.read_overrides({} if overrides is None else overrides)
     hinted = draft.read_transformers_plan()
     findings = probe(model)
@@ -35,19 +35,19 @@ def infer_plan(model: nn.Module, overrides: Mapping[str, str] | None = None) -> 
     draft.add_unpaired()
     return Plan(
         {
-            name: draft.entries.get(name, Entry(tuple(weight.shape)))
+            name: draft.entries.get(name, ParamPlan(tuple(weight.shape)))
             for name, weight in model.named_parameters()
         }
     )
 
 
-class _Draft:
+class _PlanDraft:
     """A plan in the making. The first entry that a parameter is given stands."""
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
         self.names = {id(weight): name for name, weight in model.named_parameters()}
-        self.entries: dict[str, Entry] = {}
+        self.entries: dict[str, ParamPlan] = {}
         # The linear layers and embeddings, and the name of each one's weight.
         self.layers = {
             module: self.names[id(module.weight)]
@@ -80,7 +80,7 @@ class _Draft:
                 raise self._no_match(pattern, role, [*modules, *weights])
             given.update(dict.fromkeys(names, role))
         for name in (name for name, role in given.items() if role == "replicated"):
-            self.entries[name] = Entry(tuple(weights[name].shape))
+            self.entries[name] = ParamPlan(tuple(weights[name].shape))
         return given
 
     def read_transformers_plan(self) -> dict[str, str]:
@@ -107,7 +107,7 @@ class _Draft:
         def priority(family: Family) -> tuple[int, ...]:
             return (*(any(agreement(family, roles)) for roles in (given, hinted)), *family.priority)
 
-        overruled: dict[str, Entry] = {}
+        overruled: dict[str, ParamPlan] = {}
         for family in sorted(families, key=priority, reverse=True):
             if not all(agreement(family, given)):
                 overruled.update(family.entries)
@@ -115,7 +115,7 @@ class _Draft:
                 self.entries.update(family.entries)
         # Half of a family would have to gather what the other half had split.
         for name in overruled.keys() - given.keys():
-            self.entries.setdefault(name, Entry(overruled[name].shape))
+            self.entries.setdefault(name, ParamPlan(overruled[name].shape))
 
     def add_layers(self, roles: dict[str, str]) -> None:
         """Layers whose role is known, but whose family the probe did not find."""
@@ -159,10 +159,10 @@ class _Draft:
         dim = (output_dim(layer) or 0) ^ (role == "row")
         count, spare = divmod(shape[dim], unit)
         units = (Units.of(count, np.arange(shape[dim]) // unit),) if unit > 1 and not spare else ()
-        entry = self.entries.setdefault(self.layers[layer], Entry(shape, role, dim, units))
+        entry = self.entries.setdefault(self.layers[layer], ParamPlan(shape, role, dim, units))
         bias = self.names.get(id(getattr(layer, "bias", None)))
         if bias is not None and role != "row" and entry.dim == dim:
-            self.entries.setdefault(bias, Entry((shape[dim],), role, 0, entry.units))
+            self.entries.setdefault(bias, ParamPlan((shape[dim],), role, 0, entry.units))
 
     def _no_match(self, pattern: str, role: str, names: list[str]) -> InputError:
         model = type(self.model).__name__

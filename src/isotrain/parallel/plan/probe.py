@@ -43,12 +43,12 @@ def probe(model: nn.Module) -> Findings:
         warnings.catch_warnings(action="ignore"),
         torch.device("cpu"),
     ):
-        findings = _Probe(_stand_in(model, {})).run()
+        findings = _PlanProbe(_stand_in(model, {})).run()
     random.setstate(python_state)
     return findings
 
 
-class _Probe:
+class _PlanProbe:
     def __init__(self, model: nn.Module) -> None:
         self.model = model
         self.findings = Findings()

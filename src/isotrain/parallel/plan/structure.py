@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 from torch import Tensor, nn
 
-from isotrain.parallel.plan.entries import Entry, Units
+from isotrain.parallel.plan.entries import ParamPlan, Units
 from isotrain.parallel.plan.families import Family
 from isotrain.parallel.plan.layers import expert_stacks
 
@@ -27,19 +27,19 @@ def stock_families(model: nn.Module) -> Iterator[Family]:
             yield Family(entries, attends)
 
 
-def _attention(module: nn.MultiheadAttention) -> Iterator[tuple[Tensor, Entry]]:
+def _attention(module: nn.MultiheadAttention) -> Iterator[tuple[Tensor, ParamPlan]]:
     if module.in_proj_weight is None or module.num_heads == 1:
         return
     heads = np.arange(module.embed_dim) // module.head_dim
     fused, single = (Units.of(module.num_heads, np.tile(heads, parts)) for parts in (3, 1))
     for weight in (module.in_proj_weight, module.in_proj_bias):
         if weight is not None:
-            yield weight, Entry(tuple(weight.shape), "column", 0, (fused,))
+            yield weight, ParamPlan(tuple(weight.shape), "column", 0, (fused,))
     out = module.out_proj.weight
-    yield out, Entry(tuple(out.shape), "row", 1, (single,))
+    yield out, ParamPlan(tuple(out.shape), "row", 1, (single,))
 
 
-def _experts(module: nn.Module) -> Iterator[tuple[Tensor, Entry]]:
+def _experts(module: nn.Module) -> Iterator[tuple[Tensor, ParamPlan]]:
     """Stacks that widen, perhaps with a fused gate, and a last one that narrows again."""
     if not (stacks := expert_stacks(module)):
         return
@@ -52,9 +52,9 @@ def _experts(module: nn.Module) -> Iterator[tuple[Tensor, Entry]]:
         return
     unit = math.gcd(hidden, _ALIGNMENT)
 
-    def entry(weight: Tensor, role: str, dim: int) -> tuple[Tensor, Entry]:
+    def entry(weight: Tensor, role: str, dim: int) -> tuple[Tensor, ParamPlan]:
         units = Units.of(hidden // unit, np.arange(weight.size(dim)) % hidden // unit)
-        return weight, Entry(tuple(weight.shape), role, dim, (units,), of_experts=True)
+        return weight, ParamPlan(tuple(weight.shape), role, dim, (units,), of_experts=True)
 
     yield from (entry(up, "column", outputs) for up in ups)
     yield entry(down, "row", inputs)

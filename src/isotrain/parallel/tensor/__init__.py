@@ -1,4 +1,4 @@
-"""Tensor and context parallelism, by tensors that look whole to an unedited model."""
+"""Tensor, sequence and context parallelism for an unedited model, by a DTensor-like subclass."""
 
 from isotrain.parallel.tensor import rules
 from isotrain.parallel.tensor.parallel import TensorParallel

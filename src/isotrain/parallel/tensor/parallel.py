@@ -1,4 +1,4 @@
-"""Tensor and context parallelism for one model: where its weights and activations lie."""
+"""Tensor and context parallelism for one model: the placements of its weights and activations."""
 
 from __future__ import annotations
 
@@ -14,17 +14,17 @@ from isotrain.errors import InputError
 from isotrain.parallel.blocks import find_blocks
 from isotrain.parallel.plan import Plan
 from isotrain.parallel.plan.layers import compound_blocks
-from isotrain.parallel.tensor.grid import Grid
-from isotrain.parallel.tensor.placed import Placed, part, place, placement_of
+from isotrain.parallel.tensor.placed import Placed, local_shard, place, placement_of
 from isotrain.parallel.tensor.placement import Placement, remembered
-from isotrain.parallel.tensor.table import Table
+from isotrain.parallel.tensor.strategy import TPStrategy
+from isotrain.parallel.tensor.submesh import SubMesh
 from isotrain.runtime.mesh import Mesh
 from isotrain.sharding.regions import Region
 from isotrain.sharding.wrapper import Wrapper
 from isotrain.torch_internals import without_modes
 
 _log = logging.getLogger("isotrain")
-_stream = remembered(Table.stream)
+_stream = remembered(TPStrategy.stream)
 
 
 class TensorParallel:
@@ -32,13 +32,13 @@ class TensorParallel:
 
     def __init__(self, model: nn.Module, mesh: Mesh, plan: Plan) -> None:
         _refuse_if_idle(model, mesh, plan)
-        self.grid = Grid(mesh)
+        self.submesh = SubMesh(mesh)
         self._compound = set(compound_blocks(model))
         self._placements: dict[int, Placement] = {}
         for name, parameter in model.named_parameters():
             entry = plan.entries[name]
-            placement = self.grid.table.parameter(entry)
-            if placement.cuts and not (entry.of_experts and mesh.layout.ep > 1):
+            placement = self.submesh.strategy.parameter(entry)
+            if placement.shards and not (entry.of_experts and mesh.layout.ep > 1):
                 self._placements[id(parameter)] = placement
         if mesh.layout.tp > 1 and mesh.job.rank == 0 and plan.replicated_share > 0.05:
             _log.warning("With tp=%d, %s", mesh.layout.tp, plan.replicated_summary())
@@ -46,7 +46,7 @@ class TensorParallel:
     def regions(self, parameter: Tensor) -> tuple[Region, ...] | None:
         """What each rank of the `cp` and `tp` axes holds; None if each holds it all."""
         placement = self._placements.get(id(parameter))
-        ranks = itertools.product(*map(range, self.grid.sizes))
+        ranks = itertools.product(*map(range, self.submesh.sizes))
         return None if placement is None else tuple(map(placement.region, ranks))
 
     def wrap(self, parameter: Tensor, piece: Tensor) -> Tensor:
@@ -57,7 +57,7 @@ class TensorParallel:
     def rebuild(self, local: Tensor, placement: Placement) -> Tensor:
         """The tensor that had this `local` and `placement`, perhaps on another pipeline stage."""
         with without_modes():
-            return place(self.grid, local, placement)
+            return place(self.submesh, local, placement)
 
     def enter_block(
         self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -70,7 +70,7 @@ class TensorParallel:
 
     def leave_block(self, name: str, output: Any) -> Any:
         """A block's output, likewise."""
-        self.grid.recent_inputs.clear()
+        self.submesh.recent_inputs.clear()
         if type(output) in (tuple, list) and output:
             return type(output)((self._as_stream(name, output[0]), *output[1:]))
         return self._as_stream(name, output)
@@ -80,17 +80,17 @@ class TensorParallel:
             if not _is_hidden_state(value):
                 return value
             source = placement_of(value)
-            # A lone layer may be half of a pair, whose features stay split in between.
-            if source.cuts and name not in self._compound:
+            # A lone layer may be half of a pair, whose features stay sharded in between.
+            if source.shards and name not in self._compound:
                 return value
-            target = _stream(self.grid.table, source.shape)
-            if source.cuts == target.cuts:
+            target = _stream(self.submesh.strategy, source.shape)
+            if source.shards == target.shards:
                 return value
-            local = part(self.grid, value, target)
-            # A mere slice would keep the whole tensor alive.
-            is_slice = set(source.cuts) <= set(target.cuts)
+            local = local_shard(self.submesh, value, target)
+            # A mere slice would keep the full tensor alive.
+            is_slice = set(source.shards) <= set(target.shards)
             return with_state_of(
-                value, place(self.grid, local.clone() if is_slice else local, target)
+                value, place(self.submesh, local.clone() if is_slice else local, target)
             )
 
 

@@ -1,4 +1,4 @@
-"""A tensor that looks whole to the model, of which each rank holds a part."""
+"""`Placed`, the counterpart of DTensor: it has the full shape, and holds a local shard."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from isotrain.errors import IsotrainError
-from isotrain.parallel.tensor.grid import Grid
-from isotrain.parallel.tensor.placement import Axes, Cut, Placement, remembered
-from isotrain.parallel.tensor.registry import Call, LocalCall, run_rule
-from isotrain.parallel.tensor.transfer import move
+from isotrain.parallel.tensor.placement import Axes, DimShard, Placement, remembered
+from isotrain.parallel.tensor.redistribute import redistribute
+from isotrain.parallel.tensor.registry import LocalCall, OpCall, run_rule
+from isotrain.parallel.tensor.submesh import SubMesh
 from isotrain.sharding.wrapper import OWN, Function, Wrapper, operation_name
 from isotrain.torch_internals import (
     direct_apply,
@@ -32,23 +32,23 @@ _grad_fn, _requires_grad = Tensor.grad_fn.__get__, Tensor.requires_grad.__get__ 
 
 
 class Placed(Wrapper):
-    """Has the whole shape, and holds `local`: this rank's elements under `placement`.
+    """Has the full shape, and holds `local`: this rank's elements under `placement`.
 
     Rules work on `local`, which carries the autograd history; its gradient is the true gradient of
     those elements. The wrapper hangs off that history, for code that hands it to autograd itself.
     """
 
     depth = 2
-    grid: Grid
+    submesh: SubMesh
     placement: Placement
     _local: Tensor
     _node: Any = None
     _aliases: _Aliases | None = None
 
     @staticmethod
-    def __new__(cls: type[Placed], local: Tensor, placement: Placement, grid: Grid) -> Placed:
+    def __new__(cls: type[Placed], local: Tensor, placement: Placement, submesh: SubMesh) -> Placed:
         tensor = make_wrapper(cls, placement.shape, local.dtype, local.device)
-        tensor.grid, tensor.placement, tensor._local = grid, placement, local
+        tensor.submesh, tensor.placement, tensor._local = submesh, placement, local
         return tensor
 
     @property
@@ -68,27 +68,27 @@ class Placed(Wrapper):
         """`local`, for its shape and strides: reading this adds nothing to autograd's graph."""
         return self._local
 
-    def whole(self) -> Tensor:
-        """The whole tensor, plain and differentiable. Every rank of the grid calls it."""
-        return part(self.grid, self, Placement(self.placement.shape))
+    def full_tensor(self) -> Tensor:
+        """The full tensor, plain and differentiable. Every rank of the sub-mesh calls it."""
+        return local_shard(self.submesh, self, Placement(self.placement.shape))
 
     def with_local(self, local: Tensor) -> Tensor:
         """Other elements under the same placement."""
-        return place(self.grid, local, self.placement)
+        return place(self.submesh, local, self.placement)
 
     def view_of(self, local: Tensor, placement: Placement) -> Placed:
         """Like `place`, for a `local` that may share this tensor's memory."""
         aliases = self._share()
-        # Even a view that is not cut stays wrapped, so that a change to it is seen.
-        view = wrap(self.grid, local, placement)
+        # Even a view that is not sharded stays wrapped, so that a change to it is seen.
+        view = wrap(self.submesh, local, placement)
         view._aliases = aliases
         aliases.members.append(weakref.ref(view))
         return view
 
     def view_under(self, placement: Placement) -> Placed:
         """These elements under another placement. A change to either shows in both."""
-        copy = _counting_changes(part(self.grid, self, placement))
-        self._lend(copy, placement)
+        copy = _counting_changes(local_shard(self.submesh, self, placement))
+        self._track_view(copy, placement)
         return self.view_of(copy, placement)
 
     def is_alias_of(self, other: Tensor) -> bool:
@@ -111,10 +111,10 @@ class Placed(Wrapper):
         return f"Placed(shape={self.placement.shape}, {self.dtype}, {held} held here)"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return self.whole().detach()
+        return self.full_tensor().detach()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.whole().detach().__reduce_ex__(protocol)
+        return self.full_tensor().detach().__reduce_ex__(protocol)
 
     @classmethod
     def __torch_function__(
@@ -145,13 +145,13 @@ class Placed(Wrapper):
 
     def _share(self) -> _Aliases:
         if self._aliases is None:
-            self._aliases = _Aliases(self.grid, [weakref.ref(self)])
+            self._aliases = _Aliases(self.submesh, [weakref.ref(self)])
         return self._aliases
 
-    def _lend(self, copy: Tensor, placement: Placement) -> None:
-        self.grid.stay_eager()
-        loan = _Loan(self.local, self.placement, copy, placement, copy._version)
-        self._share().loans.append(loan)
+    def _track_view(self, copy: Tensor, placement: Placement) -> None:
+        self.submesh.stay_eager()
+        view = _RedistributedView(self.local, self.placement, copy, placement, copy._version)
+        self._share().views.append(view)
 
 
 never_compile_alone(Placed.__torch_function__)
@@ -166,19 +166,19 @@ def _dispatch(name: str, func: Function, args: tuple[Any, ...], kwargs: dict[str
             break
     else:
         first = next(x for x in tree_leaves((args, kwargs)) if isinstance(x, Placed))
-    grid = first.grid
-    if (found := grid.local_calls.get(key)) is None:
-        found = run_rule(call := Call(name, func, grid), first, args, kwargs)
+    submesh = first.submesh
+    if (found := submesh.local_calls.get(key)) is None:
+        found = run_rule(call := OpCall(name, func, submesh), first, args, kwargs)
         if type(found) is not LocalCall:
-            return _on_whole(call, args, kwargs) if found is NotImplemented else found
-        if len(grid.local_calls) > _MOST_REMEMBERED:
-            grid.local_calls.clear()
+            return _on_full_tensors(call, args, kwargs) if found is NotImplemented else found
+        if len(submesh.local_calls) > _MOST_REMEMBERED:
+            submesh.local_calls.clear()
         if not any(x is None for x in tensors) and not (found.is_view and tensors[1:]):
-            grid.local_calls[key] = found
+            submesh.local_calls[key] = found
     run, placement, is_view = found
     if is_view:
         return first.view_of(run(first.local), placement)
-    return place_results(grid, run(*[local_of(x) for x in tensors if x is not None]), placement)
+    return place_results(submesh, run(*[local_of(x) for x in tensors if x is not None]), placement)
 
 
 def _signature(values: Iterable[Any], tensors: list[Tensor | None]) -> Hashable:
@@ -206,25 +206,25 @@ def _signature(values: Iterable[Any], tensors: list[Tensor | None]) -> Hashable:
     return tuple(key)
 
 
-def place_results(grid: Grid, result: Any, placement: Placement) -> Any:
+def place_results(submesh: SubMesh, result: Any, placement: Placement) -> Any:
     if isinstance(result, Tensor):
-        return place(grid, result, placement)
-    return tree_map_only(Tensor, lambda local: place(grid, local, placement), result)
+        return place(submesh, result, placement)
+    return tree_map_only(Tensor, lambda local: place(submesh, local, placement), result)
 
 
-def place(grid: Grid, local: Tensor, placement: Placement) -> Tensor:
-    """The tensor of which this rank holds `local`. One that is not cut at all is plain."""
-    return wrap(grid, local, placement) if placement.cuts else local
+def place(submesh: SubMesh, local: Tensor, placement: Placement) -> Tensor:
+    """The tensor of which this rank holds `local`. One that is not sharded at all is plain."""
+    return wrap(submesh, local, placement) if placement.shards else local
 
 
-def wrap(grid: Grid, local: Tensor, placement: Placement) -> Placed:
-    """Like `place`, but wrapped even if it is not cut."""
+def wrap(submesh: SubMesh, local: Tensor, placement: Placement) -> Placed:
+    """Like `place`, but wrapped even if it is not sharded."""
     if not local.requires_grad:
-        return Placed(local, placement, grid)
+        return Placed(local, placement, submesh)
     if not torch.is_grad_enabled():
-        return Placed(local.detach(), placement, grid)
+        return Placed(local.detach(), placement, submesh)
     with without_overrides():
-        placed: Placed = _wrap(local, (placement, grid))
+        placed: Placed = _wrap(local, (placement, submesh))
         placed._node = _grad_fn(placed)
     return placed
 
@@ -237,20 +237,20 @@ def local_of(tensor: Tensor) -> Tensor:
     return tensor.local if isinstance(tensor, Placed) else tensor
 
 
-def part(grid: Grid, tensor: Tensor, target: Placement, working: Axes = ()) -> Tensor:
+def local_shard(submesh: SubMesh, tensor: Tensor, target: Placement, working: Axes = ()) -> Tensor:
     """This rank's elements of any tensor under `target`, for work that differs along `working`."""
-    shared = _copied_along(target.cuts, working) if working else ()
-    if not shared and isinstance(tensor, Placed) and tensor.placement.cuts == target.cuts:
+    shared = _copied_along(target.shards, working) if working else ()
+    if not shared and isinstance(tensor, Placed) and tensor.placement.shards == target.shards:
         return tensor.local
-    return move(grid, local_of(tensor), placement_of(tensor), target, (), shared)
+    return redistribute(submesh, local_of(tensor), placement_of(tensor), target, (), shared)
 
 
 def stay_put(tensors: Iterable[Tensor], targets: Iterable[Placement], working: Axes = ()) -> bool:
-    """Whether `part` would give each tensor's local shard as it is, with gradients on or off."""
+    """Whether `local_shard` would move nothing, with gradients on or off."""
     return all(
-        placement_of(tensor).cuts == target.cuts
+        placement_of(tensor).shards == target.shards
         and not (
-            _copied_along(target.cuts, working)
+            _copied_along(target.shards, working)
             and (isinstance(tensor, Placed) or tensor.requires_grad)
         )
         for tensor, target in zip(tensors, targets, strict=True)
@@ -258,33 +258,37 @@ def stay_put(tensors: Iterable[Tensor], targets: Iterable[Placement], working: A
 
 
 @remembered
-def _copied_along(cuts: tuple[Cut, ...], axes: Axes) -> Axes:
-    return tuple(axis for axis in axes if all(cut.axis != axis for cut in cuts))
+def _copied_along(shards: tuple[DimShard, ...], axes: Axes) -> Axes:
+    return tuple(axis for axis in axes if all(shard.axis != axis for shard in shards))
 
 
 def summed_to(
-    grid: Grid, local: Tensor, source: Placement, summed: Axes, target: Placement | None = None
+    submesh: SubMesh,
+    local: Tensor,
+    source: Placement,
+    summed: Axes,
+    target: Placement | None = None,
 ) -> Tensor:
     """The tensor of which the ranks along `summed` each hold a term."""
     target = target or source
-    return place(grid, move(grid, local, source, target, summed), target)
+    return place(submesh, redistribute(submesh, local, source, target, summed), target)
 
 
-def whole_of(tensor: Tensor) -> Tensor:
-    return tensor.whole() if isinstance(tensor, Placed) else tensor
+def full_of(tensor: Tensor) -> Tensor:
+    return tensor.full_tensor() if isinstance(tensor, Placed) else tensor
 
 
 class _Wrap(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, local: Tensor, where: tuple[Placement, Grid]) -> Tensor:
+    def forward(ctx: Any, local: Tensor, where: tuple[Placement, SubMesh]) -> Tensor:
         ctx.where = where
         ctx.set_materialize_grads(False)
         return Placed(local, *where)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:
-        placement, grid = ctx.where
-        return None if gradient is None else part(grid, gradient, placement), None
+        placement, submesh = ctx.where
+        return None if gradient is None else local_shard(submesh, gradient, placement), None
 
 
 _wrap = direct_apply(_Wrap)
@@ -295,7 +299,7 @@ class _Rewrap(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, placed: Placed, local: Tensor) -> Tensor:
-        ctx.where = placed.placement, placed.grid
+        ctx.where = placed.placement, placed.submesh
         ctx.set_materialize_grads(False)
         ctx.mark_dirty(placed)
         return placed
@@ -308,17 +312,17 @@ class _Rewrap(torch.autograd.Function):
 class _Unwrap(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, placed: Placed) -> Tensor:
-        ctx.where = placed.placement, placed.grid
+        ctx.where = placed.placement, placed.submesh
         return placed._local.detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        placement, grid = ctx.where
-        return place(grid, gradient, placement)
+        placement, submesh = ctx.where
+        return place(submesh, gradient, placement)
 
 
 @dataclass
-class _Loan:
+class _RedistributedView:
     """A copy under another placement, which the model takes for a view."""
 
     original: Tensor
@@ -332,21 +336,21 @@ class _Loan:
 class _Aliases:
     """The tensors that would share memory in one process."""
 
-    grid: Grid
+    submesh: SubMesh
     members: list[weakref.ref[Placed]]
-    loans: list[_Loan] = field(default_factory=list)
+    views: list[_RedistributedView] = field(default_factory=list)
 
     def announce_change(self) -> None:
-        # A later loan may be a copy of an earlier one's copy.
+        # A later view may be a copy of an earlier one's copy.
         changed = []
-        for loan in reversed(self.loans):
-            changed.append(loan.copy._version != loan.version)
+        for view in reversed(self.views):
+            changed.append(view.copy._version != view.version)
             if changed[-1]:
-                loan.original.copy_(move(self.grid, loan.copy, loan.target, loan.source))
-        for loan, is_current in zip(self.loans, reversed(changed), strict=True):
+                view.original.copy_(redistribute(self.submesh, view.copy, view.target, view.source))
+        for view, is_current in zip(self.views, reversed(changed), strict=True):
             if not is_current:
-                loan.copy.copy_(move(self.grid, loan.original, loan.source, loan.target))
-            loan.version = loan.copy._version
+                view.copy.copy_(redistribute(self.submesh, view.original, view.source, view.target))
+            view.version = view.copy._version
         if not torch.is_grad_enabled():
             return
         with without_overrides():
@@ -358,48 +362,48 @@ class _Aliases:
                     member._node = member.grad_fn
 
 
-def _on_whole(call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _on_full_tensors(call: OpCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run any operation as one process would, with whatever it changes or views."""
-    wholes: dict[int, tuple[Placed, Tensor, int]] = {}
+    fulls: dict[int, tuple[Placed, Tensor, int]] = {}
 
     def gathered(tensor: Placed) -> Tensor:
-        if id(tensor) not in wholes:
-            if tensor.placement.cuts:
-                call.grid.report_gather(call.name, tensor.placement.shape)
-            whole = _counting_changes(tensor.whole())
-            wholes[id(tensor)] = tensor, whole, whole._version
-        return wholes[id(tensor)][1]
+        if id(tensor) not in fulls:
+            if tensor.placement.shards:
+                call.submesh.report_gather(call.name, tensor.placement.shape)
+            full = _counting_changes(tensor.full_tensor())
+            fulls[id(tensor)] = tensor, full, full._version
+        return fulls[id(tensor)][1]
 
     args, kwargs = tree_map_only(Placed, gathered, (args, kwargs))
     result = call.func(*args, **kwargs)
-    for tensor, whole, version in wholes.values():
-        if tuple(whole.shape) != tensor.placement.shape:
+    for tensor, full, version in fulls.values():
+        if tuple(full.shape) != tensor.placement.shape:
             raise IsotrainError(
                 f"{call.name} changes the shape of a tensor that is split over ranks, in place. "
                 f"Use {call.name.rstrip('_')} instead."
             )
-        if whole._version != version:
-            if whole is not tensor.local:
-                tensor.local.copy_(part(call.grid, whole, tensor.placement))
+        if full._version != version:
+            if full is not tensor.local:
+                tensor.local.copy_(local_shard(call.submesh, full, tensor.placement))
             tensor.changed()
-            result = tensor if result is whole else result
+            result = tensor if result is full else result
         elif call.name != "cpu":
-            result = _as_views(result, tensor, whole)
+            result = _as_views(result, tensor, full)
     return result
 
 
-def _as_views(result: Any, tensor: Placed, whole: Tensor) -> Any:
+def _as_views(result: Any, tensor: Placed, full: Tensor) -> Any:
     """Make the results that view a gathered copy into views of the tensor itself."""
 
     def is_view(output: Any) -> bool:
-        if type(output) is not Tensor or output.layout != torch.strided or not whole.numel():
+        if type(output) is not Tensor or output.layout != torch.strided or not full.numel():
             return False
-        return output.untyped_storage().data_ptr() == whole.untyped_storage().data_ptr()
+        return output.untyped_storage().data_ptr() == full.untyped_storage().data_ptr()
 
     if not any(map(is_view, tree_leaves(result))):
         return result
-    if tensor.placement.cuts:
-        tensor._lend(whole, placement_of(whole))
+    if tensor.placement.shards:
+        tensor._track_view(full, placement_of(full))
     return tree_map_only(
         Tensor, lambda t: tensor.view_of(t, placement_of(t)) if is_view(t) else t, result
     )

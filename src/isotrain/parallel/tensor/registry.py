@@ -9,19 +9,19 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
-from isotrain.parallel.tensor.grid import Grid
 from isotrain.parallel.tensor.placement import Placement
+from isotrain.parallel.tensor.submesh import SubMesh
 from isotrain.sharding.wrapper import Function, is_pointwise
 
 Rule = TypeVar("Rule", bound=Function)
 
 
-class Call(NamedTuple):
+class OpCall(NamedTuple):
     """The operation that a rule is asked to run."""
 
     name: str
     func: Function
-    grid: Grid
+    submesh: SubMesh
 
 
 class LocalCall(NamedTuple):
@@ -43,7 +43,7 @@ def rule(names: str, unary: bool = False) -> Callable[[Rule], Rule]:
     """Register `function(call, *args, **kwargs)` for operations; `unary`: on one tensor only.
 
     A call that the signature does not take, or for which the rule returns `NotImplemented`, runs
-    on whole tensors instead.
+    on full tensors instead.
     """
 
     def register(function: Rule) -> Rule:
@@ -53,7 +53,7 @@ def rule(names: str, unary: bool = False) -> Callable[[Rule], Rule]:
     return register
 
 
-def run_rule(call: Call, first: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def run_rule(call: OpCall, first: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The rule's result, or NotImplemented. `first` is the first sharded argument."""
     function, unary = _rule_for(call.name, len(args), tuple(kwargs))
     if function is None or (unary and _has_other_tensors(first, args, kwargs)):

@@ -18,8 +18,8 @@ from torch import Tensor
 from isotrain.runtime.shm.arrays import NOTHING, Bytes, Reduction, Views
 from isotrain.runtime.shm.collectives import SLOT, Collectives
 from isotrain.runtime.shm.mail import Mail
-from isotrain.runtime.shm.segment import Segment, Unavailable, share
-from isotrain.runtime.shm.work import Finished, Lane, Queued, Receiving
+from isotrain.runtime.shm.segment import SharedSegment, Unavailable, share
+from isotrain.runtime.shm.work import FinishedWork, Lane, QueuedWork, Receiving
 
 Tensors = Sequence[Tensor]
 
@@ -30,7 +30,9 @@ def connect(
     """Make a group on every one of `ranks`, or raise `Unavailable` on every one."""
     segment, group, problem = None, None, ""
     try:
-        segment = Segment(share(store, index, len(ranks)), index, ranks, timeout.total_seconds())
+        segment = SharedSegment(
+            share(store, index, len(ranks)), index, ranks, timeout.total_seconds()
+        )
         group = SharedMemoryGroup(segment, spin)
     except (OSError, Unavailable) as error:
         problem = str(error)
@@ -46,13 +48,13 @@ def connect(
 class SharedMemoryGroup(dist.ProcessGroup):
     """torch calls these methods, from Python and from C++, under the names of 2.11 to 2.13."""
 
-    def __init__(self, segment: Segment, spin: bool) -> None:
+    def __init__(self, segment: SharedSegment, spin: bool) -> None:
         super().__init__(segment.index, segment.size)  # type: ignore[call-arg]
         self._segment = segment
         self._collectives = Collectives(segment)
         self._mail = Mail(segment)
         self._lane = Lane(segment, spin)
-        self._finished = Finished([])
+        self._finished = FinishedWork([])
         self._names = {"name": "", "description": ""}
 
     def exchange(self, message: bytes) -> list[bytes] | None:
@@ -214,7 +216,7 @@ class SharedMemoryGroup(dist.ProcessGroup):
             views.finish()
 
         if getattr(opts, "asyncOp", True):
-            return Queued(list(results), self._lane.submit(operation), self._lane.hurry)
+            return QueuedWork(list(results), self._lane.submit(operation), self._lane.hurry)
         self._lane.run(operation)
         return self._finished
 

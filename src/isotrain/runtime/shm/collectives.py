@@ -1,4 +1,4 @@
-"""Collectives in rounds: each rank fills its slot, all meet, and each reads the others' slots.
+"""Collectives in rounds: each rank fills its slot, all synchronise, and each reads the others'.
 
 Two sets of slots take turns, so a round needs one meeting: by the time a rank writes to a set
 again, a later meeting has shown that everyone is done with it. Slots are small enough to stay in
@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from isotrain.runtime.shm.arrays import Bytes, Reduction
-from isotrain.runtime.shm.segment import LINE, Mismatch, Segment, Semaphore
+from isotrain.runtime.shm.segment import LINE, Mismatch, Semaphore, SharedSegment
 
 SLOT = 1 << 20
 _LABEL = 2 * LINE
@@ -23,7 +23,7 @@ _ONE_ROUND = 1 << 15
 class Collectives:
     """Each takes a `label` that describes the call, and raises if the ranks' labels differ."""
 
-    def __init__(self, segment: Segment) -> None:
+    def __init__(self, segment: SharedSegment) -> None:
         self._segment = segment
         self._index, self._size = index, size = segment.index, segment.size
         # The lock, the count of arrivals, then for each rank a gate and its latest round.

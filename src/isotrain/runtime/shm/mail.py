@@ -1,4 +1,4 @@
-"""Messages from one rank to another.
+"""P2P send and receive over shared memory.
 
 A sender copies a message into its own area of the segment and is done: it never waits for the
 receiver, and no thread has to keep the transfer going. The envelopes for each receiver form a
@@ -17,7 +17,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from isotrain.runtime.shm.arrays import Bytes, Views
-from isotrain.runtime.shm.segment import LINE, Mismatch, Segment, Semaphore
+from isotrain.runtime.shm.segment import LINE, Mismatch, Semaphore, SharedSegment
 
 # An envelope: a line for a semaphore that says "read", and a line for these fields.
 _FIELDS = struct.Struct("qqqq32s")  # payload's offset and length, tag, next envelope, dtype
@@ -42,7 +42,7 @@ class Receipt:
 class Mail:
     """Messages with the same sender and tag arrive in the order that they were sent."""
 
-    def __init__(self, segment: Segment) -> None:
+    def __init__(self, segment: SharedSegment) -> None:
         self._segment = segment
         index, size = segment.index, segment.size
         # An area starts with each receiver's bell, then each receiver's first envelope.

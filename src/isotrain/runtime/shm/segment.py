@@ -60,7 +60,7 @@ class Semaphore:
         return not _blocking.sem_timedwait(self._pointer, deadline)
 
 
-class Segment:
+class SharedSegment:
     """A file with no name, which the kernel frees when its last rank ends, however it ends.
 
     It does not count against /dev/shm. Each rank holds a lock on the byte at its index, which

@@ -13,10 +13,10 @@ import torch
 import torch.distributed as dist
 
 from isotrain.runtime.shm.mail import Mail, Receipt
-from isotrain.runtime.shm.segment import Mismatch, Segment
+from isotrain.runtime.shm.segment import Mismatch, SharedSegment
 
 
-class Finished(dist.Work):
+class FinishedWork(dist.Work):
     """An operation that is already complete."""
 
     def __init__(self, tensors: Any) -> None:
@@ -39,7 +39,7 @@ class Finished(dist.Work):
         return future
 
 
-class Queued(Finished):
+class QueuedWork(FinishedWork):
     """A collective on the group's thread."""
 
     def __init__(self, tensors: Any, outcome: Future[None], hurry: Callable[[], None]) -> None:
@@ -70,7 +70,7 @@ class Queued(Finished):
         return future
 
 
-class Receiving(Finished):
+class Receiving(FinishedWork):
     """A receive, whose copy is made by the thread that waits for it."""
 
     def __init__(self, tensors: Any, mail: Mail, receipt: Receipt) -> None:
@@ -98,7 +98,7 @@ class Lane:
     caller's work where a core is spare, and where none is it takes only the time of its copies.
     """
 
-    def __init__(self, segment: Segment, spin: bool) -> None:
+    def __init__(self, segment: SharedSegment, spin: bool) -> None:
         self._segment = segment
         self._spin = segment.may_spin = spin
         self._queue: SimpleQueue[tuple[Callable[[], None], Future[None]] | None] = SimpleQueue()

@@ -1,4 +1,4 @@
-"""How operations run on the parts of a `Placed` tensor. Importing a module registers its rules."""
+"""Sharding propagation rules for `Placed` tensors. Importing a module registers its rules."""
 
 from isotrain.parallel.tensor.rules import (
     attention,

@@ -1,4 +1,4 @@
-"""Attention: each rank takes its own rows and heads, and a ring joins a cut sequence."""
+"""Attention: each rank takes its own rows and heads, with ring attention over the sequence."""
 
 from __future__ import annotations
 
@@ -11,20 +11,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from isotrain.parallel.context import Ring, ring_attention
-from isotrain.parallel.tensor.placed import part, place, placement_of
+from isotrain.parallel.tensor.placed import local_shard, place, placement_of
 from isotrain.parallel.tensor.placement import (
     Axes,
-    Cut,
+    DimShard,
     Placement,
     align,
     remembered,
     spans,
 )
-from isotrain.parallel.tensor.registry import Call, rule
+from isotrain.parallel.tensor.registry import OpCall, rule
 from isotrain.sharding.regions import Spans
 
 
-class _Scheme(NamedTuple):
+class _AttentionSharding(NamedTuple):
     operands: tuple[Placement, ...]
     result: Placement
     axes: Axes
@@ -35,8 +35,10 @@ class _Scheme(NamedTuple):
 
 
 @remembered
-def _scheme(operands: tuple[Placement, ...], group: int, sizes: tuple[int, ...]) -> _Scheme | None:
-    """Place query, key, value and mask, unless a cut would part the heads that share a key."""
+def _scheme(
+    operands: tuple[Placement, ...], group: int, sizes: tuple[int, ...]
+) -> _AttentionSharding | None:
+    """Place query, key, value and mask, unless sharding would part the heads that share a key."""
     query, key, value, *mask = operands
     if group > 1:
         key, value = (p.resized(-3, query.shape[-3]) for p in (key, value))
@@ -45,37 +47,39 @@ def _scheme(operands: tuple[Placement, ...], group: int, sizes: tuple[int, ...])
     labels = [(*batch, "q", "d"), (*batch, "k", "d"), (*batch, "k", "e")]
     labels += [(*batch, "q", "k")[rank - len(p.shape) :] for p in mask]
     # One axis may go on cutting the sequence. The others would need rings within the ring.
-    ring = next((cut.axis for cut in query.on(-2)), None)
-    query = query.without([cut.axis for cut in query.on(-2) if cut.axis != ring])
+    ring = next((shard.axis for shard in query.on(-2)), None)
+    query = query.without([shard.axis for shard in query.on(-2) if shard.axis != ring])
     aligned = align(
         (query, key, value, *mask), labels, (*batch, "q", "e"), range(3), {"k", "d", "e"}
     )
     query, *pair = aligned.operands[:3]
     if group > 1:
         heads = query.on(-3)
-        if any((cut.array[::group].repeat(group) != cut.array).any() for cut in heads):
+        if any((shard.array[::group].repeat(group) != shard.array).any() for shard in heads):
             return None
-        cuts = [Cut.of(cut.axis, cut.dim, cut.array[::group]) for cut in heads]
-        pair = [p.resized(-3, p.shape[-3] // group, cuts) for p in pair]
+        shards = [DimShard.of(shard.axis, shard.dim, shard.array[::group]) for shard in heads]
+        pair = [p.resized(-3, p.shape[-3] // group, shards) for p in pair]
     if ring is None:
-        return _Scheme((query, *pair, *aligned.operands[3:]), aligned.result, aligned.axes)
+        return _AttentionSharding(
+            (query, *pair, *aligned.operands[3:]), aligned.result, aligned.axes
+        )
 
     length = key.shape[-2]
-    even = Cut.of(ring, 0, [index * sizes[ring] // length for index in range(length)])
+    even = DimShard.of(ring, 0, [index * sizes[ring] // length for index in range(length)])
     candidates = (*operands[1].on(-2), *query.on(-2) * (length == query.shape[-2]), even)
-    keys = next(cut for cut in candidates if cut.axis == ring)
+    keys = next(shard for shard in candidates if shard.axis == ring)
     pair = [p.resized(-2, length, [keys]) for p in pair]
     queries, keys_by_rank = (
-        tuple(spans(cut.array == index) for index in range(sizes[ring]))
-        for cut in (query.on(-2)[0], keys)
+        tuple(spans(shard.array == index) for index in range(sizes[ring]))
+        for shard in (query.on(-2)[0], keys)
     )
     targets = (query, *pair, *aligned.operands[3:])
-    return _Scheme(targets, aligned.result, aligned.axes, ring, queries, keys_by_rank)
+    return _AttentionSharding(targets, aligned.result, aligned.axes, ring, queries, keys_by_rank)
 
 
 @rule("scaled_dot_product_attention")
 def attention(
-    call: Call,
+    call: OpCall,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -86,7 +90,7 @@ def attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    grid = call.grid
+    submesh = call.submesh
     tensors = [query, key, value] + ([] if attn_mask is None else [attn_mask])
     operands = tuple(map(placement_of, tensors))
     shapes = [operand.shape for operand in operands]
@@ -95,7 +99,7 @@ def attention(
     group, spare = divmod(shapes[0][-3], shapes[1][-3]) if enable_gqa else (1, 0)
     if spare or len(shapes[-1]) > len(shapes[0]):
         return NotImplemented
-    scheme = _scheme(operands, group, grid.sizes)
+    scheme = _scheme(operands, group, submesh.sizes)
     if scheme is None:
         key, value = (tensor.repeat_interleave(group, -3) for tensor in (key, value))
         return attention(call, query, key, value, attn_mask, dropout_p, is_causal, scale=scale)
@@ -104,17 +108,19 @@ def attention(
         half = torch.get_autocast_dtype(query.device.type)
         tensors = [t if t.dtype in (torch.bool, torch.float64) else t.to(half) for t in tensors]
     pairs = zip(tensors, scheme.operands, strict=True)
-    query, key, value, *masks = (part(grid, t, target, scheme.axes) for t, target in pairs)
+    query, key, value, *masks = (
+        local_shard(submesh, t, target, scheme.axes) for t, target in pairs
+    )
     mask = masks[0] if masks else None
     if scheme.ring is not None:
-        peers = grid.group((scheme.ring,))
+        peers = submesh.group((scheme.ring,))
         ring = Ring(peers, scheme.queries[peers.index], scheme.keys)
-        seed = grid.draw_seed(scheme.axes) if dropout_p else 0
+        seed = submesh.draw_seed(scheme.axes) if dropout_p else 0
         scale = 1 / math.sqrt(query.size(-1)) if scale is None else scale
         local = ring_attention(ring, query, key, value, mask, is_causal, scale, dropout_p, seed)
-        return place(grid, local, scheme.result)
+        return place(submesh, local, scheme.result)
 
-    with grid.own_random(scheme.axes) if dropout_p else contextlib.nullcontext():
+    with submesh.own_random(scheme.axes) if dropout_p else contextlib.nullcontext():
         if query.numel():
             local = F.scaled_dot_product_attention(
                 query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=group > 1
@@ -124,12 +130,12 @@ def attention(
             key, value = (tensor.repeat_interleave(group, -3) for tensor in (key, value))
             scores = query @ key.mT
             local = (scores if mask is None else scores + mask.to(scores.dtype)) @ value
-    return place(grid, local, scheme.result)
+    return place(submesh, local, scheme.result)
 
 
 @rule("multi_head_attention_forward")
 def multi_head_attention(
-    call: Call,
+    call: OpCall,
     query: Tensor,
     key: Tensor,
     value: Tensor,

@@ -9,49 +9,56 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from isotrain.parallel.tensor.placed import Placed, local_of, part, place, placement_of, whole_of
-from isotrain.parallel.tensor.registry import Call, rule
+from isotrain.parallel.tensor.placed import (
+    Placed,
+    full_of,
+    local_of,
+    local_shard,
+    place,
+    placement_of,
+)
+from isotrain.parallel.tensor.registry import OpCall, rule
 from isotrain.torch_internals import without_subclasses
 
 
 @rule("detach data", unary=True)
-def detach(call: Call, tensor: Placed) -> Tensor:
+def detach(call: OpCall, tensor: Placed) -> Tensor:
     detached = tensor.view_of(call.func(tensor.local), tensor.placement)
-    return detached if call.grid.in_step else whole_of(detached)
+    return detached if call.submesh.in_step else full_of(detached)
 
 
 @rule("detach_", unary=True)
-def detach_in_place(call: Call, tensor: Placed) -> Tensor:
+def detach_in_place(call: OpCall, tensor: Placed) -> Tensor:
     return tensor.forget_history()
 
 
 @rule("set_data_")
-def set_data(call: Call, tensor: Tensor, value: Tensor) -> Any:
+def set_data(call: OpCall, tensor: Tensor, value: Tensor) -> Any:
     if not isinstance(tensor, Placed):
         return NotImplemented
     with torch.no_grad():
-        tensor.local.data = part(call.grid, value, tensor.placement)
+        tensor.local.data = local_shard(call.submesh, value, tensor.placement)
     return None
 
 
 @rule("register_hook", unary=True)
-def register_hook(call: Call, tensor: Placed, hook: Callable[[Tensor], Tensor | None]) -> Any:
-    grid, placement = call.grid, tensor.placement
+def register_hook(call: OpCall, tensor: Placed, hook: Callable[[Tensor], Tensor | None]) -> Any:
+    submesh, placement = call.submesh, tensor.placement
 
-    def on_whole(gradient: Tensor) -> Tensor:
-        # Ranks see a whole gradient, so that the hook may keep it, or use it on one rank alone.
-        whole = whole_of(place(grid, gradient, placement))
-        replaced = hook(whole)
-        return part(grid, whole if replaced is None else replaced, placement)
+    def on_full(gradient: Tensor) -> Tensor:
+        # Ranks see a full gradient, so that the hook may keep it, or use it on one rank alone.
+        full = full_of(place(submesh, gradient, placement))
+        replaced = hook(full)
+        return local_shard(submesh, full if replaced is None else replaced, placement)
 
     if tensor.is_leaf:
         with without_subclasses():
             return call.func(tensor, hook)
-    return tensor.local.register_hook(on_whole)
+    return tensor.local.register_hook(on_full)
 
 
 @rule("retain_grad", unary=True)
-def retain_grad(call: Call, tensor: Placed) -> None:
+def retain_grad(call: OpCall, tensor: Placed) -> None:
     reference = weakref.ref(tensor)
 
     def keep(gradient: Tensor) -> None:
@@ -64,7 +71,7 @@ def retain_grad(call: Call, tensor: Placed) -> None:
 
 
 @rule("backward")
-def backward(call: Call, roots: Any, gradient: Any = None, **kwargs: Any) -> Any:
+def backward(call: OpCall, roots: Any, gradient: Any = None, **kwargs: Any) -> Any:
     roots, gradients = _local_roots(call, roots, kwargs.pop("grad_tensors", gradient))
     if kwargs.get("inputs") is not None:
         kwargs["inputs"] = [local_of(tensor) for tensor in _listed(kwargs["inputs"])]
@@ -72,7 +79,7 @@ def backward(call: Call, roots: Any, gradient: Any = None, **kwargs: Any) -> Any
 
 
 @rule("autograd_grad")
-def grad(call: Call, outputs: Any, inputs: Any, grad_outputs: Any = None, **kwargs: Any) -> Any:
+def grad(call: OpCall, outputs: Any, inputs: Any, grad_outputs: Any = None, **kwargs: Any) -> Any:
     roots, gradients = _local_roots(call, outputs, grad_outputs)
     inputs = _listed(inputs)
     # A leaf wrapper is in the graph itself, and its gradient arrives wrapped.
@@ -85,13 +92,13 @@ def grad(call: Call, outputs: Any, inputs: Any, grad_outputs: Any = None, **kwar
     )
 
 
-def _local_roots(call: Call, roots: Any, gradients: Any) -> tuple[list[Tensor], list[Any]]:
+def _local_roots(call: OpCall, roots: Any, gradients: Any) -> tuple[list[Tensor], list[Any]]:
     roots = _listed(roots)
     gradients = [None] * len(roots) if gradients is None else _listed(gradients)
     pairs = [
-        (whole_of(root), None)
+        (full_of(root), None)
         if gradient is None
-        else (local_of(root), part(call.grid, gradient, placement_of(root)))
+        else (local_of(root), local_shard(call.submesh, gradient, placement_of(root)))
         for root, gradient in zip(roots, gradients, strict=True)
     ]
     return [root for root, _ in pairs], [gradient for _, gradient in pairs]

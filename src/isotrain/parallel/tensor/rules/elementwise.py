@@ -1,4 +1,4 @@
-"""Operations in which an element of the result needs the same element of each operand."""
+"""Pointwise operations, casts and dropout, on local shards."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ from isotrain.errors import IsotrainError
 from isotrain.parallel.tensor.placed import (
     Placed,
     local_of,
-    part,
+    local_shard,
     place_results,
     placement_of,
     stay_put,
 )
-from isotrain.parallel.tensor.placement import Alignment, Placement, align, remembered
-from isotrain.parallel.tensor.registry import Call, LocalCall, rule
+from isotrain.parallel.tensor.placement import OpSharding, Placement, align, remembered
+from isotrain.parallel.tensor.registry import LocalCall, OpCall, rule
 from isotrain.runtime.lines import user_line
 
 _TENSOR = object()
@@ -28,11 +28,11 @@ _TENSOR = object()
 @rule("""pointwise clone gelu silu silu_ mish relu6 leaky_relu leaky_relu_ elu selu celu softplus
     softsign hardtanh hardswish hardsigmoid log_sigmoid tanhshrink masked_fill masked_fill_ rsub
     true_divide negative zero_ fill_ copy_ zeros_like ones_like empty_like full_like""")
-def pointwise(call: Call, *args: Any, **kwargs: Any) -> Any:
+def pointwise(call: OpCall, *args: Any, **kwargs: Any) -> Any:
     return _pointwise(call, args, kwargs, may_remember=True)
 
 
-def _pointwise(call: Call, args: Any, kwargs: dict[str, Any], may_remember: bool = False) -> Any:
+def _pointwise(call: OpCall, args: Any, kwargs: dict[str, Any], may_remember: bool = False) -> Any:
     if call.name == "where" and len(args) + len(kwargs) == 1:
         return NotImplemented
     if kwargs.get("device") is not None or kwargs.get("requires_grad"):
@@ -54,14 +54,16 @@ def _pointwise(call: Call, args: Any, kwargs: dict[str, Any], may_remember: bool
     if may_remember and not in_place and stay_put(tensors, alignment.operands, alignment.axes):
         return LocalCall(func if len(tensors) == count and not names else run, alignment.result)
     pairs = zip(tensors, alignment.operands, strict=True)
-    result = run(*[part(call.grid, tensor, target, alignment.axes) for tensor, target in pairs])
+    result = run(
+        *[local_shard(call.submesh, tensor, target, alignment.axes) for tensor, target in pairs]
+    )
     if in_place and isinstance(written, Placed):
         return written.changed()
-    return place_results(call.grid, result, alignment.result)
+    return place_results(call.submesh, result, alignment.result)
 
 
 @remembered
-def _broadcast(operands: tuple[Placement, ...], in_place: bool) -> Alignment:
+def _broadcast(operands: tuple[Placement, ...], in_place: bool) -> OpSharding:
     labels = [range(-len(operand.shape), 0) for operand in operands]
     # Moving the smaller operands costs less.
     by_size = sorted(range(len(operands)), key=lambda index: -math.prod(operands[index].shape))
@@ -69,11 +71,11 @@ def _broadcast(operands: tuple[Placement, ...], in_place: bool) -> Alignment:
 
 
 @rule("to type type_as _to_copy float double half bfloat16 long int bool cpu cuda")
-def cast(call: Call, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+def cast(call: OpCall, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     others = [arg.new_empty(0) if isinstance(arg, Placed) else arg for arg in args]
     if not isinstance(tensor, Placed):
         return call.func(tensor, *others, **kwargs) if args else NotImplemented
-    if call.name == "cpu" and not call.grid.in_step:
+    if call.name == "cpu" and not call.submesh.in_step:
         return NotImplemented
     local = tensor.local
     result = call.func(local, *others, **kwargs)
@@ -85,21 +87,21 @@ def cast(call: Call, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
 
 
 @rule("contiguous", unary=True)
-def contiguous(call: Call, tensor: Placed, *args: Any, **kwargs: Any) -> LocalCall:
+def contiguous(call: OpCall, tensor: Placed, *args: Any, **kwargs: Any) -> LocalCall:
     return LocalCall(methodcaller("contiguous", *args, **kwargs), tensor.placement, is_view=True)
 
 
 @rule("new new_empty new_zeros new_ones new_full new_tensor new_empty_strided")
-def like_type(call: Call, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+def like_type(call: OpCall, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     if any(isinstance(value, Placed) for value in (*args, *kwargs.values())):
         return NotImplemented
     return call.func(local_of(tensor), *args, **kwargs)
 
 
 @rule("untyped_storage data_ptr", unary=True)
-def memory(call: Call, tensor: Placed) -> Any:
+def memory(call: OpCall, tensor: Placed) -> Any:
     if call.name == "data_ptr" and not tensor.is_cpu:
-        # A custom kernel would take the part's address with the whole tensor's shape.
+        # A custom kernel would take the shard's address with the full tensor's shape.
         raise IsotrainError(
             f"{user_line()} takes the address of a tensor that is split over ranks. Use the "
             "model's plain PyTorch implementation, or a layout without tp and cp."
@@ -109,7 +111,7 @@ def memory(call: Call, tensor: Placed) -> Any:
 
 @rule("dropout", unary=True)
 def dropout(
-    call: Call,
+    call: OpCall,
     tensor: Placed,
     p: float = 0.5,
     training: bool = True,
@@ -118,14 +120,14 @@ def dropout(
 ) -> Tensor:
     if p == 0 or not (training and train):
         return tensor
-    with call.grid.own_random(tensor.placement.axes):
+    with call.submesh.own_random(tensor.placement.axes):
         result = torch.nn.functional.dropout(tensor.local, p, True, inplace)
     return tensor.changed() if inplace else tensor.with_local(result)
 
 
 @rule("rand_like randn_like bernoulli bernoulli_ normal_ uniform_ exponential_", unary=True)
-def random(call: Call, tensor: Placed, *args: Any, **kwargs: Any) -> Any:
+def random(call: OpCall, tensor: Placed, *args: Any, **kwargs: Any) -> Any:
     if kwargs.get("generator") is not None:
         return NotImplemented
-    with call.grid.own_random(tensor.placement.axes):
+    with call.submesh.own_random(tensor.placement.axes):
         return _pointwise(call, (tensor, *args), kwargs)

@@ -1,4 +1,4 @@
-"""Slices and splits."""
+"""Indexing, slices and splits of a sharded tensor."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from isotrain.parallel.tensor.placed import Placed, place
-from isotrain.parallel.tensor.placement import Coordinates, Cut, Placement, remembered
-from isotrain.parallel.tensor.registry import Call, LocalCall, rule
+from isotrain.parallel.tensor.placement import Coordinates, DimShard, Placement, remembered
+from isotrain.parallel.tensor.registry import LocalCall, OpCall, rule
 from isotrain.parallel.tensor.rules.shapes import outline
 
 # A slice's start, stop and step. Slices themselves cannot be hashed before Python 3.12.
@@ -19,7 +19,7 @@ _Range = tuple[int, int, int]
 
 
 @rule("getitem")
-def getitem(call: Call, tensor: Tensor, index: Any) -> Any:
+def getitem(call: OpCall, tensor: Tensor, index: Any) -> Any:
     if not isinstance(tensor, Placed):
         return NotImplemented
     if isinstance(index, Tensor):
@@ -28,12 +28,14 @@ def getitem(call: Call, tensor: Tensor, index: Any) -> Any:
     if items is None:
         return NotImplemented
     entries = [item for item in items if item is not None]
-    # One position of a cut dimension lies on one rank, so the others must fetch it.
-    fetched = {c.dim for c in tensor.placement.cuts if isinstance(entries[c.dim], int)}
-    if any(cut.dim not in fetched and entries[cut.dim][2] != 1 for cut in tensor.placement.cuts):
+    # One position of a sharded dimension lies on one rank, so the others must fetch it.
+    fetched = {c.dim for c in tensor.placement.shards if isinstance(entries[c.dim], int)}
+    if any(
+        shard.dim not in fetched and entries[shard.dim][2] != 1 for shard in tensor.placement.shards
+    ):
         return NotImplemented
     if not fetched:
-        local_index, target = _indexed(tensor.placement, items, call.grid.rank)
+        local_index, target = _indexed(tensor.placement, items, call.submesh.rank)
         return LocalCall(itemgetter(local_index), target, is_view=True)
     box = tuple(
         slice(entry, entry + 1) if dim in fetched else slice(None)
@@ -44,20 +46,20 @@ def getitem(call: Call, tensor: Tensor, index: Any) -> Any:
     rest = tuple(
         None if item is None else 0 if next(dims) in fetched else _as_index(item) for item in items
     )
-    return strip.view_under(strip.placement.whole_on(fetched))[rest]
+    return strip.view_under(strip.placement.replicated_on(fetched))[rest]
 
 
-def _rows(call: Call, tensor: Placed, index: Tensor) -> Any:
+def _rows(call: OpCall, tensor: Placed, index: Tensor) -> Any:
     """Rows chosen by number, as a router chooses tokens or an expert's weights."""
     if isinstance(index, Placed) or index.dtype not in (torch.int32, torch.int64):
         return NotImplemented
     if not index.ndim:
         return tensor[int(index)]
-    shape, cuts, _ = tensor.placement
+    shape, shards, _ = tensor.placement
     if tensor.placement.on(0):
         return NotImplemented
-    moved = tuple(cut.at(cut.dim + index.ndim - 1) for cut in cuts)
-    return place(call.grid, tensor.local[index], Placement((*index.shape, *shape[1:]), moved))
+    moved = tuple(shard.at(shard.dim + index.ndim - 1) for shard in shards)
+    return place(call.submesh, tensor.local[index], Placement((*index.shape, *shape[1:]), moved))
 
 
 def _spelled_out(index: Any, shape: tuple[int, ...]) -> tuple[Any, ...] | None:
@@ -90,7 +92,7 @@ def _indexed(
     """The local index and the result's placement."""
     index: list[Any] = []
     shape: list[int] = []
-    cuts: list[Cut] = []
+    shards: list[DimShard] = []
     dims = itertools.count()
     for item in items:
         if item is None:
@@ -104,32 +106,32 @@ def _indexed(
         if old.on(dim):
             held = old.held(dim, rank)
             index[-1] = slice(int(held[: item[0]].sum()), int(held[: item[1]].sum()))
-            cuts += [Cut.of(c.axis, len(shape), c.array[slice(*item)]) for c in old.on(dim)]
+            shards += [DimShard.of(c.axis, len(shape), c.array[slice(*item)]) for c in old.on(dim)]
         shape.append(len(range(*item)))
-    return tuple(index), Placement(tuple(shape), tuple(sorted(cuts)))
+    return tuple(index), Placement(tuple(shape), tuple(sorted(shards)))
 
 
 @rule("narrow", unary=True)
-def narrow(call: Call, tensor: Placed, dim: int, start: int, length: int) -> Tensor:
+def narrow(call: OpCall, tensor: Placed, dim: int, start: int, length: int) -> Tensor:
     outline(tensor).narrow(dim, start, length)
     start += tensor.size(dim) if start < 0 else 0
     return tensor[(*[slice(None)] * (dim % tensor.ndim), slice(start, start + length))]
 
 
 @rule("select", unary=True)
-def select(call: Call, tensor: Placed, dim: int, index: int) -> Tensor:
+def select(call: OpCall, tensor: Placed, dim: int, index: int) -> Tensor:
     before: list[Any] = [slice(None)] * (dim % tensor.ndim)
     return tensor[(*before, index)]
 
 
 @rule("split chunk split_with_sizes tensor_split", unary=True)
-def split(call: Call, tensor: Placed, *args: Any, dim: int = 0, **kwargs: Any) -> Any:
+def split(call: OpCall, tensor: Placed, *args: Any, dim: int = 0, **kwargs: Any) -> Any:
     dim = args[1] if len(args) > 1 else dim
     pieces = call.func(outline(tensor), *args[:1], dim=dim, **kwargs)
     sizes = tuple(piece.size(dim) for piece in pieces)
     if sum(sizes) != tensor.placement.shape[dim]:
         return NotImplemented
-    local_sizes, targets = _pieces(tensor.placement, dim, sizes, call.grid.rank)
+    local_sizes, targets = _pieces(tensor.placement, dim, sizes, call.submesh.rank)
     return tuple(map(tensor.view_of, tensor.local.split_with_sizes(local_sizes, dim), targets))
 
 
@@ -140,19 +142,22 @@ def _pieces(
     held = old.held(dim, rank)
     local_sizes, targets = [], []
     for start, stop in itertools.pairwise(itertools.accumulate(sizes, initial=0)):
-        cuts = [Cut.of(cut.axis, cut.dim, cut.array[start:stop]) for cut in old.on(dim)]
+        shards = [
+            DimShard.of(shard.axis, shard.dim, shard.array[start:stop]) for shard in old.on(dim)
+        ]
         local_sizes.append(int(held[start:stop].sum()))
-        targets.append(old.resized(dim, stop - start, cuts))
+        targets.append(old.resized(dim, stop - start, shards))
     return local_sizes, targets
 
 
 @rule("unbind", unary=True)
-def unbind(call: Call, tensor: Placed, dim: int = 0) -> Any:
-    shape, cuts, _ = tensor.placement
+def unbind(call: OpCall, tensor: Placed, dim: int = 0) -> Any:
+    shape, shards, _ = tensor.placement
     dim %= len(shape)
     if tensor.placement.on(dim):
         return NotImplemented
     target = Placement(
-        (*shape[:dim], *shape[dim + 1 :]), tuple(cut.at(cut.dim - (cut.dim > dim)) for cut in cuts)
+        (*shape[:dim], *shape[dim + 1 :]),
+        tuple(shard.at(shard.dim - (shard.dim > dim)) for shard in shards),
     )
     return tuple(tensor.view_of(piece, target) for piece in tensor.local.unbind(dim))

@@ -1,4 +1,4 @@
-"""Layer norm and RMS norm, also over a width that is cut."""
+"""Layer norm and RMS norm, also over a hidden dimension that is sharded."""
 
 from __future__ import annotations
 
@@ -11,16 +11,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from isotrain.parallel.first_order import first_order
-from isotrain.parallel.tensor.placed import part, place, placement_of
+from isotrain.parallel.tensor.placed import local_shard, place, placement_of
 from isotrain.parallel.tensor.placement import Placement
-from isotrain.parallel.tensor.registry import Call, rule
-from isotrain.parallel.tensor.rules.reductions import wide
+from isotrain.parallel.tensor.registry import OpCall, rule
+from isotrain.parallel.tensor.rules.reductions import upcast_dtype
 from isotrain.runtime.group import Group
 
 
 @rule("layer_norm")
 def layer_norm(
-    call: Call,
+    call: OpCall,
     tensor: Tensor,
     normalized_shape: Sequence[int],
     weight: Tensor | None = None,
@@ -33,7 +33,7 @@ def layer_norm(
 
 @rule("rms_norm")
 def rms_norm(
-    call: Call,
+    call: OpCall,
     tensor: Tensor,
     normalized_shape: Sequence[int],
     weight: Tensor | None = None,
@@ -43,7 +43,7 @@ def rms_norm(
 
 
 def _norm(
-    call: Call,
+    call: OpCall,
     tensor: Tensor,
     shape: tuple[int, ...],
     weight: Tensor | None,
@@ -55,26 +55,26 @@ def _norm(
     if source.shape[first:] != shape:
         return NotImplemented
     width = Placement(
-        shape, tuple(cut.at(cut.dim - first) for cut in source.cuts if cut.dim >= first)
+        shape, tuple(shard.at(shard.dim - first) for shard in source.shards if shard.dim >= first)
     )
-    local = part(call.grid, tensor, source)
+    local = local_shard(call.submesh, tensor, source)
     scale, shift = (
-        None if value is None else part(call.grid, value, width, source.axes)
+        None if value is None else local_shard(call.submesh, value, width, source.axes)
         for value in (weight, bias)
     )
     centers = call.name == "layer_norm"
-    eps = torch.finfo(wide(local.dtype)).eps if eps is None else eps
-    if width.cuts:
+    eps = torch.finfo(upcast_dtype(local.dtype)).eps if eps is None else eps
+    if width.shards:
         if centers and local.is_cuda and torch.is_autocast_enabled("cuda"):
-            local = local.to(wide(local.dtype))
+            local = local.to(upcast_dtype(local.dtype))
         dims = tuple(range(first, local.ndim))
-        how = _Norm(call.grid.group(width.axes), dims, math.prod(shape), centers, eps)
-        local = _SplitNorm.apply(local, scale, shift, how)  # type: ignore[no-untyped-call]
+        how = _Norm(call.submesh.group(width.axes), dims, math.prod(shape), centers, eps)
+        local = _ShardedNorm.apply(local, scale, shift, how)  # type: ignore[no-untyped-call]
     elif centers:
         local = F.layer_norm(local, shape, scale, shift, eps)
     else:
         local = F.rms_norm(local, shape, scale, eps)
-    return place(call.grid, local, source)
+    return place(call.submesh, local, source)
 
 
 class _Norm(NamedTuple):
@@ -92,14 +92,14 @@ class _Norm(NamedTuple):
         return (sums / self.width).unbind()
 
 
-class _SplitNorm(torch.autograd.Function):
+class _ShardedNorm(torch.autograd.Function):
     """Ranks exchange two sums for each token in each direction, and save only their input."""
 
     @staticmethod
     def forward(
         ctx: Any, local: Tensor, scale: Tensor | None, shift: Tensor | None, how: _Norm
     ) -> Tensor:
-        values = local.to(wide(local.dtype))
+        values = local.to(upcast_dtype(local.dtype))
         (mean,) = how.means(values) if how.centers else (values.new_zeros(()),)
         values = values - mean
         factor = (how.means(values.square())[0] + how.eps).rsqrt()

@@ -1,4 +1,4 @@
-"""Matrix products. One linear layer serves every mode, led by its weight's placement."""
+"""Matrix products: column-parallel and row-parallel linear layers, by the weight's placement."""
 
 from __future__ import annotations
 
@@ -17,17 +17,17 @@ from isotrain import kernels
 from isotrain.kernels.dispatch import is_tiny
 from isotrain.parallel.first_order import first_order
 from isotrain.parallel.pipeline.deferred import Deferring
-from isotrain.parallel.tensor.grid import Grid
-from isotrain.parallel.tensor.placed import local_of, part, placement_of, summed_to
-from isotrain.parallel.tensor.placement import Alignment, Axes, Placement, align, remembered
-from isotrain.parallel.tensor.registry import Call, rule
-from isotrain.parallel.tensor.table import Table
-from isotrain.parallel.tensor.transfer import move, transfer
+from isotrain.parallel.tensor.placed import local_of, local_shard, placement_of, summed_to
+from isotrain.parallel.tensor.placement import Axes, OpSharding, Placement, align, remembered
+from isotrain.parallel.tensor.redistribute import redistribute, transfer
+from isotrain.parallel.tensor.registry import OpCall, rule
+from isotrain.parallel.tensor.strategy import TPStrategy
+from isotrain.parallel.tensor.submesh import SubMesh
 
 _Postpone = Callable[[Callable[[], Tensor]], None]
 
 
-class _Scheme(NamedTuple):
+class _LinearSharding(NamedTuple):
     """Where a linear layer's operands lie while it multiplies, and where its result goes."""
 
     input: Placement
@@ -42,24 +42,24 @@ class _Scheme(NamedTuple):
 
 
 @remembered
-def _scheme(table: Table, given: Placement, stored: Placement) -> _Scheme:
-    weight = stored.without(table.batch)
+def _scheme(strategy: TPStrategy, given: Placement, stored: Placement) -> _LinearSharding:
+    weight = stored.without(strategy.batch)
     split_inputs = weight.on(1)
-    adopted = [cut.at(1) for cut in given.on(-1) if cut.axis not in weight.axes]
-    weight = weight.with_cuts((*weight.cuts, *adopted))
+    adopted = [shard.at(1) for shard in given.on(-1) if shard.axis not in weight.axes]
+    weight = weight.with_shards((*weight.shards, *adopted))
     tokens = given.without(weight.axes)
     tokens = tokens.resized(-1, given.shape[-1], weight.on(1))
-    if stored.cuts:
-        tokens = table.by_batch(tokens)
+    if stored.shards:
+        tokens = strategy.by_batch(tokens)
     product = tokens.resized(-1, stored.shape[0], weight.on(0))
-    return _Scheme(
+    return _LinearSharding(
         tokens,
         weight,
         Placement(stored.shape[:1], weight.on(0)),
         product,
-        table.scattered(product, tuple(cut.axis for cut in split_inputs)),
+        strategy.scattered(product, tuple(shard.axis for shard in split_inputs)),
         tuple(sorted({*tokens.axes, *weight.axes})),
-        tuple(cut.axis for cut in weight.on(1)),
+        tuple(shard.axis for shard in weight.on(1)),
         _gathers(given, tokens) or _gathers(stored, weight),
     )
 
@@ -69,55 +69,70 @@ def _gathers(stored: Placement, used: Placement) -> bool:
 
 
 @rule("linear")
-def linear(call: Call, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-    grid, given, stored = call.grid, placement_of(input), placement_of(weight)
+def linear(call: OpCall, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    submesh, given, stored = call.submesh, placement_of(input), placement_of(weight)
     if len(stored.shape) != 2 or given.shape[-1:] != stored.shape[1:]:
         return NotImplemented
     if bias is not None and placement_of(bias).shape != stored.shape[:1]:
         return NotImplemented
-    grid.stay_eager()
-    scheme = _scheme(grid.table, given, stored)
-    inputs, input_source = _shared_input(grid, input, scheme)
+    submesh.stay_eager()
+    scheme = _scheme(submesh.strategy, given, stored)
+    inputs, input_source = _shared_input(submesh, input, scheme)
     postpone = _postponing(call, inputs, weight, scheme)
     with nullcontext() if postpone is None else torch.no_grad():
-        weights = part(grid, weight, scheme.weight, scheme.axes)
-    biases = None if bias is None or scheme.summed else part(grid, bias, scheme.bias, scheme.axes)
+        weights = local_shard(submesh, weight, scheme.weight, scheme.axes)
+    biases = (
+        None
+        if bias is None or scheme.summed
+        else local_shard(submesh, bias, scheme.bias, scheme.axes)
+    )
     if torch.is_grad_enabled() and (postpone or scheme.gathers):
-        weight_source = _Source(grid, stored, scheme.weight)
+        weight_source = _Regather(submesh, stored, scheme.weight)
         kept = input_source.keep(input, inputs), weight_source.keep(weight, weights)
         how = kept, (input_source, weight_source), postpone
-        local = _Linear.apply(inputs, weights.detach() if postpone else weights, biases, *how)  # type: ignore[no-untyped-call]
+        local = _ParallelLinear.apply(
+            inputs, weights.detach() if postpone else weights, biases, *how
+        )  # type: ignore[no-untyped-call]
     else:
         is_small = is_tiny(inputs.numel()) and is_tiny(weights.numel())
         local = (F.linear if is_small else kernels.linear)(inputs, weights, biases)
-    result = summed_to(grid, local, scheme.product, scheme.summed, scheme.result)
+    result = summed_to(submesh, local, scheme.product, scheme.summed, scheme.result)
     return result + bias.to(result.dtype) if bias is not None and scheme.summed else result
 
 
-def _postponing(call: Call, inputs: Tensor, weight: Tensor, scheme: _Scheme) -> _Postpone | None:
+def _postponing(
+    call: OpCall, inputs: Tensor, weight: Tensor, scheme: _LinearSharding
+) -> _Postpone | None:
     """Under zero-bubble, what takes the work for a weight's gradient, and adds its summing."""
-    deferring, grid, own, stored = call.func, call.grid, local_of(weight), placement_of(weight)
+    deferring, submesh, own, stored = (
+        call.func,
+        call.submesh,
+        local_of(weight),
+        placement_of(weight),
+    )
     if not isinstance(deferring, Deferring) or not deferring.can_wait(inputs, own):
         return None
     summed = tuple(axis for axis in scheme.axes if axis not in scheme.weight.axes)
-    if stored.cuts == scheme.weight.cuts:
+    if stored.shards == scheme.weight.shards:
 
         def postpone(gradient: Callable[[], Tensor]) -> None:
             # Through a node of its own, so that the sum can join those of other weights.
             with torch.enable_grad():
-                deferring.postpone(move(grid, own, stored, stored, shared=summed), gradient)
+                deferring.postpone(
+                    redistribute(submesh, own, stored, stored, shared=summed), gradient
+                )
 
         return postpone
     return lambda gradient: deferring.postpone(
-        own, lambda: transfer(grid, gradient().to(own.dtype), scheme.weight, stored, summed)
+        own, lambda: transfer(submesh, gradient().to(own.dtype), scheme.weight, stored, summed)
     )
 
 
 @dataclass
-class _Source:
+class _Regather:
     """Gathers an operand again for the backward pass, once for all the layers that use it."""
 
-    grid: Grid
+    submesh: SubMesh
     stored: Placement
     used: Placement
     users: int = 0
@@ -135,30 +150,32 @@ class _Source:
             return kept
         gathered = self.gathered
         if gathered is None:
-            gathered = transfer(self.grid, kept, self.stored, self.used)
+            gathered = transfer(self.submesh, kept, self.stored, self.used)
         self.users -= 1
         self.gathered = gathered if self.users > 0 else None
         return gathered
 
 
-def _shared_input(grid: Grid, tensor: Tensor, scheme: _Scheme) -> tuple[Tensor, _Source]:
+def _shared_input(
+    submesh: SubMesh, tensor: Tensor, scheme: _LinearSharding
+) -> tuple[Tensor, _Regather]:
     """Layers that read one tensor, as q, k and v do, gather it and sum its gradient once."""
-    source = _Source(grid, placement_of(tensor), scheme.input)
+    source = _Regather(submesh, placement_of(tensor), scheme.input)
     local = local_of(tensor)
-    is_ready = (scheme.input.cuts, scheme.axes) == (source.stored.cuts, source.stored.axes)
-    if is_ready or not grid.in_step or local.is_inference():
-        return part(grid, tensor, scheme.input, scheme.axes), source
+    is_ready = (scheme.input.shards, scheme.axes) == (source.stored.shards, source.stored.axes)
+    if is_ready or not submesh.in_step or local.is_inference():
+        return local_shard(submesh, tensor, scheme.input, scheme.axes), source
     tracked = local.requires_grad and torch.is_grad_enabled()
     key = (id(tensor), local._version, tracked, scheme.input, scheme.axes)
-    for known, alive, moved, known_source in grid.recent_inputs:
+    for known, alive, moved, known_source in submesh.recent_inputs:
         if known == key and alive() is tensor:
             return moved, known_source
-    moved = part(grid, tensor, scheme.input, scheme.axes)
-    grid.recent_inputs.append((key, weakref.ref(tensor), moved, source))
+    moved = local_shard(submesh, tensor, scheme.input, scheme.axes)
+    submesh.recent_inputs.append((key, weakref.ref(tensor), moved, source))
     return moved, source
 
 
-class _Linear(torch.autograd.Function):
+class _ParallelLinear(torch.autograd.Function):
     """`F.linear` that saves this rank's shards for the backward pass, not what it gathered."""
 
     @staticmethod
@@ -168,7 +185,7 @@ class _Linear(torch.autograd.Function):
         weights: Tensor,
         biases: Tensor | None,
         kept: tuple[Tensor, Tensor],
-        sources: tuple[_Source, _Source],
+        sources: tuple[_Regather, _Regather],
         postpone: _Postpone | None,
     ) -> Tensor:
         for_inputs, for_weights = ctx.needs_input_grad[0], ctx.needs_input_grad[1] or bool(postpone)
@@ -205,7 +222,7 @@ def _rows(tensor: Tensor) -> Tensor:
 
 
 @rule("addmm")
-def addmm(call: Call, bias: Tensor, rows: Tensor, matrix: Tensor) -> Any:
+def addmm(call: OpCall, bias: Tensor, rows: Tensor, matrix: Tensor) -> Any:
     if bias.shape != matrix.shape[1:] or rows.ndim != 2:
         return NotImplemented
     return linear(call, rows, matrix.t(), bias)
@@ -213,14 +230,20 @@ def addmm(call: Call, bias: Tensor, rows: Tensor, matrix: Tensor) -> Any:
 
 @rule("baddbmm")
 def baddbmm(
-    call: Call, start: Tensor, batch1: Tensor, batch2: Tensor, *, beta: float = 1, alpha: float = 1
+    call: OpCall,
+    start: Tensor,
+    batch1: Tensor,
+    batch2: Tensor,
+    *,
+    beta: float = 1,
+    alpha: float = 1,
 ) -> Tensor:
     product = torch.bmm(batch1, batch2) * alpha
     return product + start.to(product.dtype) * beta if beta else product
 
 
 @rule("matmul mm bmm")
-def matmul(call: Call, left: Tensor, right: Tensor) -> Any:
+def matmul(call: OpCall, left: Tensor, right: Tensor) -> Any:
     if call.func.__name__ == "__rmatmul__":
         left, right = right, left
     if right.ndim == 2:
@@ -230,11 +253,11 @@ def matmul(call: Call, left: Tensor, right: Tensor) -> Any:
     batches = [tuple(range(2 - operand.ndim, 0)) for operand in (left, right)]
     labels = (*batches[0], "m", "k"), (*batches[1], "k", "n")
     result = (*max(batches, key=len), "m", "n")
-    return _contract(call.grid, torch.matmul, (left, right), labels, result)
+    return _contract(call.submesh, torch.matmul, (left, right), labels, result)
 
 
 @rule("einsum")
-def einsum(call: Call, equation: Any, *operands: Any) -> Any:
+def einsum(call: OpCall, equation: Any, *operands: Any) -> Any:
     tensors = (
         operands[0] if len(operands) == 1 and isinstance(operands[0], list | tuple) else operands
     )
@@ -246,12 +269,12 @@ def einsum(call: Call, equation: Any, *operands: Any) -> Any:
     if [len(set(names)) for names in labels] != [tensor.ndim for tensor in tensors]:
         return NotImplemented
     return _contract(
-        call.grid, lambda *parts: torch.einsum(equation, *parts), tensors, labels, tuple(result)
+        call.submesh, lambda *parts: torch.einsum(equation, *parts), tensors, labels, tuple(result)
     )
 
 
 def _contract(
-    grid: Grid,
+    submesh: SubMesh,
     multiply: Any,
     tensors: Sequence[Tensor],
     labels: tuple[tuple[Hashable, ...], ...],
@@ -259,8 +282,10 @@ def _contract(
 ) -> Tensor:
     alignment = _contraction(tuple(map(placement_of, tensors)), labels, result)
     pairs = zip(tensors, alignment.operands, strict=True)
-    local = multiply(*(part(grid, tensor, target, alignment.axes) for tensor, target in pairs))
-    return summed_to(grid, local, alignment.result, alignment.summed)
+    local = multiply(
+        *(local_shard(submesh, tensor, target, alignment.axes) for tensor, target in pairs)
+    )
+    return summed_to(submesh, local, alignment.result, alignment.summed)
 
 
 @remembered
@@ -268,5 +293,5 @@ def _contraction(
     operands: tuple[Placement, ...],
     labels: tuple[tuple[Hashable, ...], ...],
     result: tuple[Hashable, ...],
-) -> Alignment:
+) -> OpSharding:
     return align(operands, labels, result, range(len(operands)))

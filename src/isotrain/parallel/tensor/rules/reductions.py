@@ -1,4 +1,4 @@
-"""Operations that combine elements along some dimensions: sums, extremes and softmax."""
+"""Reductions over dimensions that may be sharded: sums, extremes and softmax."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from isotrain.parallel.tensor.placed import Placed, part, place, summed_to
+from isotrain.parallel.tensor.placed import Placed, local_shard, place, summed_to
 from isotrain.parallel.tensor.placement import Placement, remembered
-from isotrain.parallel.tensor.registry import Call, rule
+from isotrain.parallel.tensor.registry import OpCall, rule
 
 Dims = int | Sequence[int] | None
 
 
-def wide(dtype: torch.dtype) -> torch.dtype:
+def upcast_dtype(dtype: torch.dtype) -> torch.dtype:
     """The type in which torch's kernels add up values of `dtype`."""
     return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
 
@@ -31,20 +31,20 @@ def _reduced(old: Placement, dims: tuple[int, ...], keepdim: bool) -> Placement:
     kept = [dim for dim in range(len(old.shape)) if keepdim or dim not in dims]
     return Placement(
         tuple(1 if dim in dims else old.shape[dim] for dim in kept),
-        tuple(cut.at(kept.index(cut.dim)) for cut in old.cuts if cut.dim not in dims),
+        tuple(shard.at(kept.index(shard.dim)) for shard in old.shards if shard.dim not in dims),
     )
 
 
-def _whole_on(call: Call, tensor: Placed, dims: tuple[int, ...]) -> tuple[Tensor, Placement]:
-    target = tensor.placement.whole_on(dims)
+def _replicated_on(call: OpCall, tensor: Placed, dims: tuple[int, ...]) -> tuple[Tensor, Placement]:
+    target = tensor.placement.replicated_on(dims)
     if target != tensor.placement:
-        call.grid.report_gather(call.name, target.shape)
-    return part(call.grid, tensor, target), target
+        call.submesh.report_gather(call.name, target.shape)
+    return local_shard(call.submesh, tensor, target), target
 
 
 @rule("sum mean", unary=True)
 def total(
-    call: Call,
+    call: OpCall,
     tensor: Placed,
     dim: Dims = None,
     keepdim: bool = False,
@@ -54,19 +54,19 @@ def total(
     dims, old, local = _dims(dim, tensor), tensor.placement, tensor.local
     target = _reduced(old, dims, keepdim)
     reduce = getattr(torch, call.name)
-    summed = tuple(cut.axis for cut in old.cuts if cut.dim in dims)
+    summed = tuple(shard.axis for shard in old.shards if shard.dim in dims)
     if not summed:
-        return place(call.grid, reduce(local, dims, keepdim, dtype=dtype), target)
+        return place(call.submesh, reduce(local, dims, keepdim, dtype=dtype), target)
     dtype = reduce(local.new_empty(0), dtype=dtype).dtype
-    terms = local.sum(dims, keepdim, dtype=wide(dtype))
+    terms = local.sum(dims, keepdim, dtype=upcast_dtype(dtype))
     if call.name == "mean":
         terms = terms / math.prod(old.shape[dim] for dim in dims)
-    return summed_to(call.grid, terms, target, summed).to(dtype)
+    return summed_to(call.submesh, terms, target, summed).to(dtype)
 
 
 @rule("var std", unary=True)
 def variance(
-    call: Call,
+    call: OpCall,
     tensor: Placed,
     dim: Dims = None,
     unbiased: bool = True,
@@ -78,33 +78,33 @@ def variance(
         return NotImplemented
     dims = _dims(dim, tensor)
     correction = int(unbiased) if correction is None else correction
-    values = tensor.to(wide(tensor.dtype))
+    values = tensor.to(upcast_dtype(tensor.dtype))
     count = max(math.prod(tensor.size(dim) for dim in dims) - correction, 0)
     result = (values - values.mean(dims, keepdim=True)).square().sum(dims, keepdim) / count
     return (result.sqrt() if call.name == "std" else result).to(tensor.dtype)
 
 
 @rule("amax amin max min argmax argmin logsumexp any all prod", unary=True)
-def reduce_along(call: Call, tensor: Placed, dim: Dims = None, keepdim: bool = False) -> Any:
+def reduce_along(call: OpCall, tensor: Placed, dim: Dims = None, keepdim: bool = False) -> Any:
     if dim is None:
         return NotImplemented
     dims = _dims(dim, tensor)
-    local, source = _whole_on(call, tensor, dims)
+    local, source = _replicated_on(call, tensor, dims)
     result, target = call.func(local, dim, keepdim), _reduced(source, dims, keepdim)
     if isinstance(result, Tensor):
-        return place(call.grid, result, target)
-    return type(result)([place(call.grid, item, target) for item in result])
+        return place(call.submesh, result, target)
+    return type(result)([place(call.submesh, item, target) for item in result])
 
 
 @rule("softmax log_softmax cumsum cumprod", unary=True)
-def scan(call: Call, tensor: Placed, dim: int | None = None, *args: Any, **kwargs: Any) -> Any:
+def scan(call: OpCall, tensor: Placed, dim: int | None = None, *args: Any, **kwargs: Any) -> Any:
     if dim is None:
         return NotImplemented
-    local, target = _whole_on(call, tensor, _dims(dim, tensor))
-    return place(call.grid, call.func(local, dim, *args, **kwargs), target)
+    local, target = _replicated_on(call, tensor, _dims(dim, tensor))
+    return place(call.submesh, call.func(local, dim, *args, **kwargs), target)
 
 
 @rule("normalize", unary=True)
-def normalize(call: Call, tensor: Placed, p: float = 2.0, dim: Dims = 1, **kwargs: Any) -> Tensor:
-    local, target = _whole_on(call, tensor, _dims(dim, tensor))
-    return place(call.grid, call.func(local, p, dim, **kwargs), target)
+def normalize(call: OpCall, tensor: Placed, p: float = 2.0, dim: Dims = 1, **kwargs: Any) -> Tensor:
+    local, target = _replicated_on(call, tensor, _dims(dim, tensor))
+    return place(call.submesh, call.func(local, p, dim, **kwargs), target)

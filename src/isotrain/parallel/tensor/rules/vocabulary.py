@@ -1,4 +1,4 @@
-"""Embedding and cross-entropy over a vocabulary of which each rank holds a part."""
+"""Vocabulary-parallel embedding and cross-entropy."""
 
 from __future__ import annotations
 
@@ -10,10 +10,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from isotrain.parallel.first_order import first_order
-from isotrain.parallel.tensor.placed import Placed, part, place, placement_of, summed_to, whole_of
+from isotrain.parallel.tensor.placed import (
+    Placed,
+    full_of,
+    local_shard,
+    place,
+    placement_of,
+    summed_to,
+)
 from isotrain.parallel.tensor.placement import Coordinates, Placement, local_shape, remembered
-from isotrain.parallel.tensor.registry import Call, rule
-from isotrain.parallel.tensor.rules.reductions import wide
+from isotrain.parallel.tensor.registry import OpCall, rule
+from isotrain.parallel.tensor.rules.reductions import upcast_dtype
 from isotrain.runtime.group import Group
 
 
@@ -30,12 +37,12 @@ def _look_up(positions: Tensor, words: Tensor) -> Tensor:
 
 
 def _vocabulary(placement: Placement, dim: int) -> Placement:
-    return Placement((placement.shape[dim],), tuple(cut.at(0) for cut in placement.on(dim)))
+    return Placement((placement.shape[dim],), tuple(shard.at(0) for shard in placement.on(dim)))
 
 
 @rule("embedding")
 def embedding(
-    call: Call,
+    call: OpCall,
     input: Tensor,
     weight: Tensor,
     padding_idx: int | None = None,
@@ -48,24 +55,24 @@ def embedding(
         return NotImplemented
     if max_norm is not None or scale_grad_by_freq or sparse:
         return NotImplemented
-    call.grid.stay_eager()
-    grid, words, table = call.grid, whole_of(input), weight.local
+    call.submesh.stay_eager()
+    submesh, words, strategy = call.submesh, full_of(input), weight.local
     vocabulary = _vocabulary(weight.placement, 0)
-    positions = _look_up(_positions(vocabulary, grid.rank, table.device), words)
+    positions = _look_up(_positions(vocabulary, submesh.rank, strategy.device), words)
     if padding_idx is not None:
-        padding_idx = int(_positions(vocabulary, grid.rank, torch.device("cpu"))[padding_idx])
+        padding_idx = int(_positions(vocabulary, submesh.rank, torch.device("cpu"))[padding_idx])
         padding_idx = padding_idx if padding_idx >= 0 else None
-    if not len(table):
-        table = F.pad(table, (0, 0, 0, 1))
-    rows = F.embedding(positions.clamp(min=0), table, padding_idx)
+    if not len(strategy):
+        strategy = F.pad(strategy, (0, 0, 0, 1))
+    rows = F.embedding(positions.clamp(min=0), strategy, padding_idx)
     rows = rows.masked_fill((positions < 0).unsqueeze(-1), 0)
     target = Placement((*words.shape, 0)).resized(-1, weight.size(1), weight.placement.on(1))
-    return summed_to(grid, rows, target, vocabulary.axes)
+    return summed_to(submesh, rows, target, vocabulary.axes)
 
 
 @rule("cross_entropy")
 def cross_entropy(
-    call: Call,
+    call: OpCall,
     input: Tensor,
     target: Tensor,
     weight: Tensor | None = None,
@@ -82,33 +89,35 @@ def cross_entropy(
         return NotImplemented
     if target.dtype != torch.int64 or (weight is not None and label_smoothing):
         return NotImplemented
-    call.grid.stay_eager()
-    grid, labels, logits = call.grid, whole_of(target), input.movedim(1, -1)
+    call.submesh.stay_eager()
+    submesh, labels, logits = call.submesh, full_of(target), input.movedim(1, -1)
     source = placement_of(logits)
     vocabulary = _vocabulary(source, -1)
-    tokens = Placement(source.shape[:-1], source.without(vocabulary.axes).cuts)
+    tokens = Placement(source.shape[:-1], source.without(vocabulary.axes).shards)
     counted = labels != ignore_index
     labels = labels.where(counted, 0)
 
-    local = part(grid, logits, source)
+    local = local_shard(submesh, logits, source)
     if torch.is_autocast_enabled(local.device.type):
-        local = local.to(wide(local.dtype))
-    rows, own_labels = local.flatten(0, -2), part(grid, labels, tokens).reshape(-1)
-    if vocabulary.cuts:
-        positions = _look_up(_positions(vocabulary, grid.rank, rows.device), own_labels)
+        local = local.to(upcast_dtype(local.dtype))
+    rows, own_labels = local.flatten(0, -2), local_shard(submesh, labels, tokens).reshape(-1)
+    if vocabulary.shards:
+        positions = _look_up(_positions(vocabulary, submesh.rank, rows.device), own_labels)
         smoothing = label_smoothing, vocabulary.shape[0]
-        losses = _SplitLoss.apply(rows, positions, smoothing, grid.group(vocabulary.axes))  # type: ignore[no-untyped-call]
+        losses = _VocabParallelCrossEntropy.apply(
+            rows, positions, smoothing, submesh.group(vocabulary.axes)
+        )  # type: ignore[no-untyped-call]
     else:
         losses = F.cross_entropy(
             rows, own_labels, reduction="none", label_smoothing=label_smoothing
         )
-    losses = whole_of(place(grid, losses.view(local_shape(tokens, grid.rank)), tokens))
+    losses = full_of(place(submesh, losses.view(local_shape(tokens, submesh.rank)), tokens))
 
     # From here on there is one number for each token, so every rank does it all.
-    weights = counted if weight is None else whole_of(weight)[labels] * counted
+    weights = counted if weight is None else full_of(weight)[labels] * counted
     losses = losses.where(counted, 0) * weights
     if reduction != "none":
-        losses = losses.sum(dtype=wide(losses.dtype))
+        losses = losses.sum(dtype=upcast_dtype(losses.dtype))
     if reduction == "mean":
         # With nothing to count, torch gives NaN and a gradient of zero.
         count = weights.sum()
@@ -116,7 +125,7 @@ def cross_entropy(
     return losses.to(local.dtype)
 
 
-class _SplitLoss(torch.autograd.Function):
+class _VocabParallelCrossEntropy(torch.autograd.Function):
     """Each token's loss, from three numbers a token that the ranks exchange."""
 
     @staticmethod
@@ -125,7 +134,7 @@ class _SplitLoss(torch.autograd.Function):
     ) -> Tensor:
         spread, words = ctx.smoothing = smoothing
         ctx.width = logits.size(1)
-        logits = logits.to(wide(logits.dtype))
+        logits = logits.to(upcast_dtype(logits.dtype))
         row_sums = logits.sum(1) if spread else None
         if not ctx.width:
             logits = logits.new_full((len(logits), 1), -torch.inf)

@@ -1,4 +1,4 @@
-"""How the hosts agree on the outcome of one attempt, and notice that one of them has gone."""
+"""Agent coordination: the hosts agree on an attempt's outcome, and notice a host that is lost."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from collections.abc import Callable
 import torch.distributed as dist
 from torch.distributed.elastic import rendezvous
 
-from isotrain.launch.outcome import Outcome
+from isotrain.launch.outcome import AttemptOutcome
 from isotrain.runtime import host
 
 _UNDECIDED = "undecided"
@@ -19,7 +19,7 @@ _UNDECIDED = "undecided"
 LINGER = 5.0
 
 
-class Liaison:
+class AgentCoordinator:
     """A thread that keeps in touch during one attempt. Calls to the store can block for ever."""
 
     def __init__(
@@ -35,18 +35,18 @@ class Liaison:
         self._tick = max(0.1, len(names) / 50)
         self._patience = host.frozen_after()
         self.has_lost_server = False
-        self._proposal: Outcome | None = None
-        self._outcome: Outcome | None = None
-        # The agent's thread reads this clock, and the liaison's notes when the store answered.
+        self._proposal: AttemptOutcome | None = None
+        self._outcome: AttemptOutcome | None = None
+        # The agent's thread reads this clock, and the coordinator's notes when the store answered.
         self._clock, self._now, self._answered_at = host.WakingClock(), 0.0, 0.0
-        self._thread = threading.Thread(target=self._run, name="isotrain-liaison", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="isotrain-coordinator", daemon=True)
         self._thread.start()
 
-    def propose(self, outcome: Outcome) -> None:
+    def propose(self, outcome: AttemptOutcome) -> None:
         if self._proposal is None or self._proposal.is_echo or self._proposal.kind == "done":
             self._proposal = outcome
 
-    def outcome(self) -> Outcome | None:
+    def outcome(self) -> AttemptOutcome | None:
         self._now = self._clock.now()
         if self._outcome is None and self._now - self._answered_at > self._patience:
             self._lose_server()
@@ -88,17 +88,17 @@ class Liaison:
                 proposal = proposal if min(heard_at) > echoed_at + 2 else None
             if proposal is None and now - min(heard_at) > self._patience:
                 name = self._names[heard_at.index(min(heard_at))]
-                proposal = Outcome("lost", f"Lost {name}: it has died or frozen.")
+                proposal = AttemptOutcome("lost", f"Lost {name}: it has died or frozen.")
             if self._proposal is None and proposal is None and self._waiting_hosts():
-                proposal = Outcome("grown", "Another host wants to join.")
+                proposal = AttemptOutcome("grown", "Another host wants to join.")
             text = json.dumps(dataclasses.asdict(proposal)) if proposal else _UNDECIDED
             decided = store.compare_set("outcome", _UNDECIDED, text).decode()
-        self._outcome = Outcome(**json.loads(decided))
+        self._outcome = AttemptOutcome(**json.loads(decided))
         store.add("informed", 1)
 
     def _lose_server(self) -> None:
         message = f"Lost {self._server}, which holds the rendezvous: it has died or frozen."
-        self._outcome, self.has_lost_server = Outcome("lost", message, is_final=True), True
+        self._outcome, self.has_lost_server = AttemptOutcome("lost", message, is_final=True), True
 
 
 def comes_true(condition: Callable[[], bool], seconds: float) -> bool:

@@ -1,4 +1,4 @@
-"""zero=3: a unit's weights are whole only while its forward or backward pass runs."""
+"""zero=3 (FSDP): unshard a unit for its forward or backward pass, prefetch the next, reshard."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from torch.autograd.graph import Node
 from torch.utils.hooks import RemovableHandle
 
 from isotrain.errors import IsotrainError
-from isotrain.parallel.data.slots import Bucket
+from isotrain.parallel.data.buckets import Bucket
 from isotrain.runtime.rollcall import RollCall, Service
 from isotrain.torch_internals import (
     in_backward,
@@ -29,61 +29,65 @@ _REMEMBERED_CALLS = 1 << 16
 
 
 @dataclass(eq=False)
-class Unit:
+class FSDPUnit:
     """The buckets of one block, or of what a model has outside its blocks."""
 
     buckets: list[Bucket]
-    neighbours: dict[int, Unit] = field(default_factory=dict)
+    neighbours: dict[int, FSDPUnit] = field(default_factory=dict)
     services: dict[tuple[int, bool], int] = field(default_factory=dict)
-    filled: bool = False
+    is_unsharded: bool = False
     holds: int = 0
 
-    def fill(self) -> None:
+    def unshard(self) -> None:
         for bucket in self.buckets:
-            bucket.gather()
-        self.filled = True
+            bucket.all_gather()
+        self.is_unsharded = True
 
     def wait(self) -> None:
         for bucket in self.buckets:
             bucket.wait()
 
-    def free(self) -> None:
-        if self.filled and not self.holds:
-            self.filled = False
+    def reshard(self) -> None:
+        if self.is_unsharded and not self.holds:
+            self.is_unsharded = False
             for bucket in self.buckets:
-                bucket.free()
+                bucket.reshard()
 
 
 @dataclass
-class _Call:
+class _ForwardCall:
     """The autograd nodes numbered `start` up to `stop` need these units' weights."""
 
     start: int
     stop: int
-    units: Sequence[Unit]
+    units: Sequence[FSDPUnit]
 
 
-class Residency:
-    """Gathers go through the roll call, so a rank may run a block that the others skip."""
+class Unsharder:
+    """Any rank can request an all-gather, so it may run a block that the others skip."""
 
     def __init__(self, rollcall: RollCall) -> None:
         self._rollcall = rollcall
-        self._units: list[Unit] = []
+        self._units: list[FSDPUnit] = []
         self._offered: list[Service] = []
-        self._calls: list[_Call] = []
+        self._calls: list[_ForwardCall] = []
         self._restorers: dict[Bucket, int] = {}
-        # Filled ahead of need, or kept because the next use is near.
-        self._spare: set[Unit] = set()
-        self._borrowed: Unit | None = None
-        self._recomputed: Sequence[Unit] = ()
-        self._pinned = self._armed = False
+        # Prefetched, or kept because the next use is near.
+        self._spare: set[FSDPUnit] = set()
+        self._borrowed: FSDPUnit | None = None
+        self._recomputed: Sequence[FSDPUnit] = ()
+        self._pinned = self._has_hooks = False
 
-    def add(self, buckets: list[Bucket], previous: Unit | None) -> Unit:
+    def add(self, buckets: list[Bucket], previous: FSDPUnit | None) -> FSDPUnit:
         """A unit, which is prefetched during the forward pass of `previous`, and the reverse."""
-        unit = Unit(buckets)
+        unit = FSDPUnit(buckets)
         if previous is not None:
             previous.neighbours[_FORWARD], unit.neighbours[_BACKWARD] = unit, previous
-        for key in ((way, filled) for way in (_FORWARD, 0, _BACKWARD) for filled in (False, True)):
+        for key in (
+            (way, is_unsharded)
+            for way in (_FORWARD, 0, _BACKWARD)
+            for is_unsharded in (False, True)
+        ):
             unit.services[key] = self._offer(functools.partial(self._serve, unit, *key))
         for bucket in buckets:
             restore = functools.partial(self._restore, unit, bucket)
@@ -103,8 +107,8 @@ class Residency:
                 self._rollcall.request(self._restorers[bucket])
 
     @contextmanager
-    def hold(self, units: Sequence[Unit], keep: bool = False) -> Iterator[None]:
-        """Have the weights whole inside, and again for the backward pass of what runs inside."""
+    def unsharded(self, units: Sequence[FSDPUnit], keep: bool = False) -> Iterator[None]:
+        """Unshard the weights inside, and again for the backward pass of what runs inside."""
         recomputing = in_backward()
         self._acquire(units, 0 if recomputing else _FORWARD)
         start = next_sequence_number()
@@ -112,24 +116,24 @@ class Residency:
             yield
         finally:
             if recomputing:
-                # Reentrant checkpointing runs its backward pass next, out of sight of `arm`.
+                # Reentrant checkpointing runs its backward pass next, without our hooks.
                 self._release(self._recomputed)
                 self._recomputed = units
             else:
                 self._release(units, keep and torch.is_grad_enabled())
                 if next_sequence_number() > start:
-                    self._calls.append(_Call(start, next_sequence_number(), units))
+                    self._calls.append(_ForwardCall(start, next_sequence_number(), units))
                     if len(self._calls) > 2 * _REMEMBERED_CALLS:
                         del self._calls[:_REMEMBERED_CALLS]
 
     @contextmanager
-    def borrow(self, unit: Unit) -> Iterator[None]:
-        """Have a unit whole inside only. It stays until the next, for a loop over parameters."""
+    def borrow(self, unit: FSDPUnit) -> Iterator[None]:
+        """Unshard a unit inside only. It stays until the next, for a loop over parameters."""
         if self._borrowed not in (None, unit):
             assert self._borrowed is not None
-            self._borrowed.free()
+            self._borrowed.reshard()
         self._borrowed = unit
-        if unit.filled:
+        if unit.is_unsharded:
             unit.holds += 1
             unit.wait()
         else:
@@ -139,13 +143,13 @@ class Residency:
         finally:
             self._release([unit], keep=True)
 
-    def arm(self, nodes: list[Node]) -> tuple[list[RemovableHandle], list[int]]:
-        """Hook a graph so that each call's units are whole while its nodes run.
+    def register_backward_hooks(self, nodes: list[Node]) -> tuple[list[RemovableHandle], list[int]]:
+        """Hook a graph so that each call's units are unsharded while its nodes run.
 
         Returns the hooks, and the order of units for the ranks to compare.
         """
         nodes = sorted(nodes, key=sequence_number) if self._calls else []
-        self._armed = True
+        self._has_hooks = True
         handles, order = [], []
         for call in reversed(self._calls if nodes and not self._pinned else []):
             if call.stop <= sequence_number(nodes[0]):
@@ -162,69 +166,71 @@ class Residency:
                 order += [unit.services[0, False] for unit in call.units]
         return handles, order
 
-    def refuse_unarmed(self, _: object) -> None:
+    def refuse_without_hooks(self, _: object) -> None:
         """A hook for a backward pass that is about to need weights which were freed."""
-        if not (self._armed or self._pinned):
+        if not (self._has_hooks or self._pinned):
             raise IsotrainError(
                 "Under zero=3, this backward pass would not find the weights. Call "
                 "engine.backward(loss) in place of loss.backward()."
             )
 
     def pin(self) -> None:
-        """Keep every unit whole until `reset`, for a backward pass whose order is unknown."""
+        """Keep every unit unsharded until `reset`, for a backward pass whose order is unknown."""
         if not self._pinned:
             self._acquire(self._units, 0)
         self._pinned = True
 
     def drop_spares(self) -> None:
         while self._spare:
-            self._spare.pop().free()
+            self._spare.pop().reshard()
 
     def reset(self) -> None:
         """Free everything, after a backward pass or before the weights change."""
-        self._recomputed, self._pinned, self._armed = (), False, False
+        self._recomputed, self._pinned, self._has_hooks = (), False, False
         self._spare.clear()
         for unit in self._units:
             unit.holds = 0
-            unit.free()
+            unit.reshard()
 
-    def _before_backward(self, units: Sequence[Unit], _: object) -> None:
+    def _before_backward(self, units: Sequence[FSDPUnit], _: object) -> None:
         self._acquire(units, _BACKWARD)
 
-    def _after_backward(self, units: Sequence[Unit], *_: object) -> None:
+    def _after_backward(self, units: Sequence[FSDPUnit], *_: object) -> None:
         self._release(units)
 
-    def _acquire(self, units: Sequence[Unit], way: int) -> None:
+    def _acquire(self, units: Sequence[FSDPUnit], way: int) -> None:
         with without_modes():
             for unit in units:
                 if not unit.holds:
-                    prefetches = way in unit.neighbours and not unit.neighbours[way].filled
-                    self._rollcall.request(unit.services[way * prefetches, unit.filled])
+                    prefetches = way in unit.neighbours and not unit.neighbours[way].is_unsharded
+                    self._rollcall.request(unit.services[way * prefetches, unit.is_unsharded])
                 unit.holds += 1
 
-    def _release(self, units: Sequence[Unit], keep: bool = False) -> None:
+    def _release(self, units: Sequence[FSDPUnit], keep: bool = False) -> None:
         with without_modes():
             for unit in units:
                 unit.holds = max(unit.holds - 1, 0)
                 if keep:
                     self._spare.add(unit)
                 else:
-                    unit.free()
+                    unit.reshard()
 
-    def _restore(self, unit: Unit, bucket: Bucket, *_: bool) -> None:
+    def _restore(self, unit: FSDPUnit, bucket: Bucket, *_: bool) -> None:
         bucket.rounded_to = None
-        bucket.gather()
+        bucket.all_gather()
         bucket.wait()
-        if not unit.filled:
-            bucket.free()
+        if not unit.is_unsharded:
+            bucket.reshard()
 
-    def _serve(self, unit: Unit, way: int, filled: bool, wanted: bool, by_all: bool) -> None:
-        had_it = unit.filled
-        if not filled:
-            unit.fill()
+    def _serve(
+        self, unit: FSDPUnit, way: int, is_unsharded: bool, wanted: bool, by_all: bool
+    ) -> None:
+        had_it = unit.is_unsharded
+        if not is_unsharded:
+            unit.unshard()
         if by_all and (upcoming := unit.neighbours.get(way)) is not None:
-            upcoming.fill()
+            upcoming.unshard()
             self._spare.add(upcoming)
         unit.wait()
         if not wanted and not had_it:
-            unit.free()
+            unit.reshard()

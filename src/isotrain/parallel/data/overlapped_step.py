@@ -1,4 +1,4 @@
-"""Update the weights a portion at a time, so that one is gathered while the next is updated."""
+"""Overlap the optimizer step with the all-gather of the buckets that it has already updated."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
-from isotrain.parallel.data.slots import Bucket
+from isotrain.parallel.data.buckets import Bucket
 
 # Each portion costs the host a call of the optimizer, so they are few, and never small.
 MOST, LEAST_BYTES = 4, 32 << 20
 
 
-def step_in_portions(
+def step_and_all_gather(
     optimizer: optim.Optimizer, hooked_step: Callable[..., Any], buckets: Mapping[Tensor, Bucket]
 ) -> list[Bucket]:
     """Step an elementwise optimizer. Returns those of its tensors' buckets that are being gathered.
@@ -25,9 +25,9 @@ def step_in_portions(
     plain_step, groups = inspect.unwrap(type(optimizer).step), optimizer.param_groups
     # The others' gathers overlap with the forward pass, or send nothing.
     gathered = [
-        b for b in dict.fromkeys(buckets.values()) if not b.separate and b.own.numel() < b.size
+        b for b in dict.fromkeys(buckets.values()) if not b.separate and b.shard.numel() < b.size
     ]
-    size = max(sum(bucket.whole.nbytes for bucket in gathered) // MOST, LEAST_BYTES)
+    size = max(sum(bucket.full.nbytes for bucket in gathered) // MOST, LEAST_BYTES)
     portions: list[list[Bucket]] = [[]]
     room = size
     for bucket in gathered:
@@ -35,7 +35,7 @@ def step_in_portions(
             portions.append([])
             room = size
         portions[-1].append(bucket)
-        room -= bucket.whole.nbytes
+        room -= bucket.full.nbytes
     if len(portions) == 1 or inspect.unwrap(hooked_step) is not plain_step:
         hooked_step()
         return []
@@ -52,7 +52,7 @@ def step_in_portions(
             keep_only(turn)
             plain_step(optimizer)
             for bucket in portion:
-                bucket.gather()
+                bucket.all_gather()
         keep_only(None)
 
     hooked_step(early)

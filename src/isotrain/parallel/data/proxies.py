@@ -1,4 +1,4 @@
-"""Parameters as an unknown optimizer sees them: the same objects, holding this rank's elements."""
+"""Parameters as a custom optimizer sees them: the same objects, holding this rank's shards."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from isotrain.sharding.wrapper import Function
 from isotrain.torch_internals import mark_as_parameter, swap_contents
 
 
-class Stepped(Sharded):
+class OptimizerShard(Sharded):
     """A weight or its gradient, on which any algorithm gives one process's result."""
 
     @classmethod
@@ -30,27 +30,27 @@ class Stepped(Sharded):
 
 
 @contextmanager
-def turned_into(stand_ins: Mapping[Tensor, Tensor]) -> Iterator[None]:
-    """Inside, each parameter is its stand-in, but keeps its identity and its attributes.
+def turned_into(proxies: Mapping[Tensor, Tensor]) -> Iterator[None]:
+    """Inside, each parameter is its proxy, but keeps its identity and its attributes.
 
     Optimizers look parameters up in tables of their own, and read marks such as `p.lr_scale`.
     """
     with ExitStack() as stack:
-        for parameter, stand_in in stand_ins.items():
-            stack.enter_context(_turned_into(parameter, stand_in))
+        for parameter, proxy in proxies.items():
+            stack.enter_context(_turned_into(parameter, proxy))
         yield
 
 
 @contextmanager
-def _turned_into(parameter: Tensor, stand_in: Tensor) -> Iterator[None]:
-    mark_as_parameter(stand_in.requires_grad_(parameter.requires_grad))
-    own = dict(vars(stand_in))
-    vars(stand_in).update(vars(parameter) | own)
-    swap_contents(parameter, stand_in)
+def _turned_into(parameter: Tensor, proxy: Tensor) -> Iterator[None]:
+    mark_as_parameter(proxy.requires_grad_(parameter.requires_grad))
+    own = dict(vars(proxy))
+    vars(proxy).update(vars(parameter) | own)
+    swap_contents(parameter, proxy)
     try:
         yield
     finally:
-        swap_contents(parameter, stand_in)
-        vars(parameter).update({k: v for k, v in vars(stand_in).items() if k not in own})
-        if stand_in.grad is None:
+        swap_contents(parameter, proxy)
+        vars(parameter).update({k: v for k, v in vars(proxy).items() if k not in own})
+        if proxy.grad is None:
             parameter.grad = None

@@ -1,4 +1,4 @@
-"""What each `tp_mode` means: which axis of the grid cuts which dimension."""
+"""The strategy of each `tp_mode` (1d, 2d, 2.5d, 3d): which mesh axis shards which dimension."""
 
 from __future__ import annotations
 
@@ -7,46 +7,46 @@ from typing import NamedTuple
 import numpy as np
 
 from isotrain.layout import Layout
-from isotrain.parallel.plan import Entry
-from isotrain.parallel.tensor.placement import CONTEXT, Axes, Cut, Placement, reshaped
+from isotrain.parallel.plan import ParamPlan
+from isotrain.parallel.tensor.placement import CONTEXT, Axes, DimShard, Placement, reshaped
 
 
-class Table(NamedTuple):
+class TPStrategy(NamedTuple):
     """The axes' jobs. One linear layer reads them off its weight's placement, in every mode."""
 
     sizes: tuple[int, ...]
-    # Cuts heads, the MLP's width and the vocabulary.
+    # Shards heads, the MLP's width and the vocabulary.
     inner: int
-    # Cuts the width of the residual stream.
+    # Shards the width of the residual stream.
     outer: int | None = None
-    # Cut the batch. The last also cuts weights, which are gathered along it for each use.
+    # Shard the batch. The last also shards weights, which are gathered along it for each use.
     batch: Axes = ()
     # Partial sums are scattered over this, the "batch" or the "sequence", rather than copied.
     scatter: str | None = None
 
     @staticmethod
-    def of(layout: Layout) -> Table:
+    def of(layout: Layout) -> TPStrategy:
         sizes = (layout.cp, *layout.tp_grid)
         return {
-            "1d": Table(sizes, inner=1, scatter="sequence" if layout.sp else None),
-            "2d": Table(sizes, inner=2, outer=2, batch=(1,)),
-            "2.5d": Table(sizes, inner=3, outer=3, batch=(1, 2)),
-            "3d": Table(sizes, inner=2, outer=3, batch=(1,), scatter="batch"),
+            "1d": TPStrategy(sizes, inner=1, scatter="sequence" if layout.sp else None),
+            "2d": TPStrategy(sizes, inner=2, outer=2, batch=(1,)),
+            "2.5d": TPStrategy(sizes, inner=3, outer=3, batch=(1, 2)),
+            "3d": TPStrategy(sizes, inner=2, outer=3, batch=(1,), scatter="batch"),
         }[layout.tp_mode]
 
-    def parameter(self, entry: Entry) -> Placement:
+    def parameter(self, entry: ParamPlan) -> Placement:
         """Where a parameter is stored."""
         placement = Placement(entry.shape)
         if entry.dim is None or self.sizes[self.inner] == 1:
             return placement
-        units = Cut.of(self.inner, entry.dim, entry.owners(self.sizes[self.inner]))
+        units = DimShard.of(self.inner, entry.dim, entry.owners(self.sizes[self.inner]))
         if len(entry.shape) != 2 or entry.of_experts:
-            return placement.with_cuts([units])
+            return placement.with_shards([units])
         other = 1 - entry.dim
         inputs = entry.dim if entry.role == "row" else other
-        # On a square, one axis cannot cut both sides: outputs keep it, and inputs are gathered.
+        # On a square, one axis cannot shard both sides: outputs keep it, and inputs are gathered.
         if self.outer != self.inner or entry.role != "row":
-            placement = placement.with_cuts([units])
+            placement = placement.with_shards([units])
         if self.outer is not None:
             placement = self._divided(placement, (self.outer,), other)
         return self._divided(placement, self.batch[-1:], inputs)
@@ -59,13 +59,13 @@ class Table(NamedTuple):
             # Each rank takes an early and a late chunk, for equal work under a causal mask.
             chunks = np.arange(shape[sequence]) * 2 * ranks // shape[sequence]
             zigzag = np.minimum(chunks, 2 * ranks - 1 - chunks)
-            placement = placement.with_cuts([Cut.of(CONTEXT, sequence, zigzag)])
+            placement = placement.with_shards([DimShard.of(CONTEXT, sequence, zigzag)])
         if self.outer is not None:
             placement = self._divided(placement, (self.outer,), len(shape) - 1)
         return self.scattered(self.by_batch(placement), (self.inner,))
 
     def by_batch(self, placement: Placement) -> Placement:
-        """With the batch cut along each of its axes that is still free."""
+        """With the batch sharded along each of its axes that is still free."""
         return self._on_tokens(placement, self.batch, "batch")
 
     def scattered(self, placement: Placement, axes: Axes) -> Placement:

@@ -1,4 +1,4 @@
-"""The buckets of weights that each pipeline rank holds, grouped as the store groups them."""
+"""The parameter buckets of each pipeline rank, grouped as in a real run."""
 
 from __future__ import annotations
 
@@ -11,25 +11,25 @@ from typing import Any, NamedTuple
 import torch
 
 from isotrain.layout import Layout
-from isotrain.parallel.data.rounded import gathers_rounded
-from isotrain.parallel.data.slots import (
+from isotrain.parallel.data.buckets import (
     ALIGNMENT,
     group_for_buckets,
     join_small_blocks,
     size_of_shard,
 )
-from isotrain.parallel.plan import Entry
-from isotrain.parallel.tensor.table import Table
+from isotrain.parallel.data.rounded import gathers_rounded
+from isotrain.parallel.plan import ParamPlan
+from isotrain.parallel.tensor.strategy import TPStrategy
 from isotrain.planner.workload import Weight, Workload
 from isotrain.runtime.mesh import DATA_AXES
 from isotrain.sharding.regions import region_shape
 
 
 @dataclass(frozen=True, eq=False)
-class Bucket:
+class PlannedBucket:
     """Each weight's name and this rank's elements of it. The first weight speaks for all."""
 
-    pieces: dict[str, int]
+    numels: dict[str, int]
     first: Weight
     stages: tuple[int, ...]
     elements: int
@@ -53,23 +53,23 @@ class Division(NamedTuple):
         replicas = tuple(axis for axis in everyone if axis not in shards)
         return Division(everyone, shards, replicas, count, zero if count > 1 else 0)
 
-    def shard(self, bucket: Bucket) -> int:
+    def shard(self, bucket: PlannedBucket) -> int:
         return size_of_shard(bucket.elements, self.ranks)
 
-    def whole(self, bucket: Bucket) -> int:
+    def whole(self, bucket: PlannedBucket) -> int:
         return self.shard(bucket) * self.ranks
 
 
-def buckets_of(workload: Workload, layout: Layout) -> list[list[Bucket]]:
-    """For each pipeline rank, those of its first tensor rank, which has the largest pieces."""
-    users, table = workload.stages(layout)[1], Table.of(layout)
+def buckets_of(workload: Workload, layout: Layout) -> list[list[PlannedBucket]]:
+    """For each pipeline rank, those of its first tensor rank, which has the largest shards."""
+    users, table = workload.stages(layout)[1], TPStrategy.of(layout)
     units: dict[str, list[Any]] = {"": []}
     for weight in (*workload.weights.values(), *workload.others):
         size = weight.size
         if spread := weight.of_experts and layout.ep > 1:
             size = size // weight.shape[0] * -(-weight.shape[0] // layout.ep)
         elif layout.tp > 1 and weight.name in workload.weights:
-            size = _piece(table, workload.plan.entries[weight.name])
+            size = _shard_size(table, workload.plan.entries[weight.name])
         slot = SimpleNamespace(
             weight=weight,
             largest_size=size,
@@ -91,15 +91,17 @@ def buckets_of(workload: Workload, layout: Layout) -> list[list[Bucket]]:
     ]
 
 
-def _bucket(slots: Sequence[Any]) -> Bucket:
+def _bucket(slots: Sequence[Any]) -> PlannedBucket:
     end = 0
     for slot in slots:
         end = -(-end // ALIGNMENT) * ALIGNMENT + slot.largest_size
-    first, pieces = slots[0], {slot.weight.name: slot.largest_size for slot in slots}
-    return Bucket(pieces, first.weight, first.stages, end, first.rounded_to or first.compute_dtype)
+    first, numels = slots[0], {slot.weight.name: slot.largest_size for slot in slots}
+    return PlannedBucket(
+        numels, first.weight, first.stages, end, first.rounded_to or first.compute_dtype
+    )
 
 
 @functools.lru_cache(maxsize=4096)
-def _piece(table: Table, entry: Entry) -> int:
+def _shard_size(table: TPStrategy, entry: ParamPlan) -> int:
     region = table.parameter(entry).region((0,) * len(table.sizes))
     return torch.Size(region_shape(region)).numel()

@@ -1,4 +1,4 @@
-"""How the ranks that a launcher has started find one another."""
+"""Rendezvous: the ranks that a launcher has started find one another through a TCPStore."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from isotrain.errors import InputError, IsotrainError
 from isotrain.runtime import host
 
 
-def meeting_point(member: Membership) -> tuple[str, int]:
+def rendezvous_address(member: Membership) -> tuple[str, int]:
     """The address and the port of the job's store."""
     address, port = variable("MASTER_ADDR"), environment.number("MASTER_PORT")
     if member.launcher == "torch" and not (address and port):
@@ -50,9 +50,9 @@ def first_node(nodes: str) -> str:
     return re.sub(r"\[(\w+)[^\]]*\]", r"\1", nodes.strip()).split(",")[0]
 
 
-def meet(member: Membership, timeout: float) -> dist.Store:
+def wait_for_ranks(member: Membership, timeout: float) -> dist.Store:
     """Wait for all ranks, and return a part of the job's store that nothing has used before."""
-    address, port = meeting_point(member)
+    address, port = rendezvous_address(member)
     single_host = member.knows_host and member.local_size == member.size
     store = _open_store(address, port, member.rank == 0, not single_host, timeout)
     name = (_call_roll if member.rank == 0 else _answer)(store, member, timeout)

@@ -1,4 +1,4 @@
-"""Moving a tensor from one placement to another: all that tensor parallelism sends."""
+"""Redistribute between placements, by all-reduce, all-gather, reduce-scatter or all-to-all."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from isotrain.parallel.tensor.grid import Grid
 from isotrain.parallel.tensor.placement import (
     Axes,
     Coordinates,
@@ -20,12 +19,13 @@ from isotrain.parallel.tensor.placement import (
     remembered,
     spans,
 )
+from isotrain.parallel.tensor.submesh import SubMesh
 from isotrain.sharding.regions import take
 from isotrain.torch_internals import direct_apply, is_whole_pass
 
 
-def move(
-    grid: Grid,
+def redistribute(
+    submesh: SubMesh,
     local: Tensor,
     source: Placement,
     target: Placement,
@@ -37,58 +37,58 @@ def move(
     Their gradients are added up, so that each rank has the true gradient of all that it holds.
     """
     tracked = local.requires_grad and torch.is_grad_enabled()
-    if source.cuts == target.cuts and not summed and not (shared and tracked):
+    if source.shards == target.shards and not summed and not (shared and tracked):
         return local
-    if grid.traced_move is not None:
-        return grid.traced_move(local, source, target, summed, shared)
+    if submesh.traced_redistribute is not None:
+        return submesh.traced_redistribute(local, source, target, summed, shared)
     if not tracked:
-        return transfer(grid, local, source, target, summed)
-    moved: Tensor = _move(local, (grid, source, target, summed, shared))
+        return transfer(submesh, local, source, target, summed)
+    moved: Tensor = _redistribute(local, (submesh, source, target, summed, shared))
     return moved
 
 
-class _Move(torch.autograd.Function):
+class _Redistribute(torch.autograd.Function):
     """Where its backward pass is a mere all-reduce, a `collector` may take that over."""
 
     @staticmethod
     def forward(ctx: Any, local: Tensor, route: Any) -> Tensor:
-        grid, source, target, summed, _ = ctx.route = route
-        if source.cuts == target.cuts and not summed:
+        submesh, source, target, summed, _ = ctx.route = route
+        if source.shards == target.shards and not summed:
             ctx.collector = None
-        return transfer(grid, local, source, target, summed).detach()
+        return transfer(submesh, local, source, target, summed).detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, None]:
-        grid, source, target, summed, shared = ctx.route
+        submesh, source, target, summed, shared = ctx.route
         # A hook may run `torch.autograd.grad` through this node, and must get the sum.
         if getattr(ctx, "collector", None) is not None and is_whole_pass():
-            ctx.collector(grid.group(shared), gradient)
+            ctx.collector(submesh.group(shared), gradient)
             return None, None
-        return move(grid, gradient, target, source, shared, summed), None
+        return redistribute(submesh, gradient, target, source, shared, summed), None
 
 
-_move = direct_apply(_Move)
+_redistribute = direct_apply(_Redistribute)
 
 
 def transfer(
-    grid: Grid, local: Tensor, source: Placement, target: Placement, summed: Axes = ()
+    submesh: SubMesh, local: Tensor, source: Placement, target: Placement, summed: Axes = ()
 ) -> Tensor:
-    """This rank's part under `target`. Along `summed`, the ranks' `local` are terms of a sum."""
-    if source.cuts == target.cuts and not summed:
+    """This rank's shard under `target`. Along `summed`, the ranks' `local` are terms of a sum."""
+    if source.shards == target.shards and not summed:
         return local
-    if source.cuts == target.cuts and not any(cut.axis in summed for cut in target.cuts):
-        return _all_reduce(grid, local, tuple(sorted(summed)))
-    route = _route(source, target, summed, grid.sizes, grid.rank, local.device)
+    if source.shards == target.shards and not any(shard.axis in summed for shard in target.shards):
+        return _all_reduce(submesh, local, tuple(sorted(summed)))
+    route = _route(source, target, summed, submesh.sizes, submesh.rank, local.device)
     if route.reduce_first:
-        local = _all_reduce(grid, local, route.reduced)
-    local = _exchange(grid, local, route) if route.axes else route.sent[0].read(local)
+        local = _all_reduce(submesh, local, route.reduced)
+    local = _exchange(submesh, local, route) if route.axes else route.sent[0].read(local)
     if route.reduced and not route.reduce_first:
-        local = _all_reduce(grid, local, route.reduced)
+        local = _all_reduce(submesh, local, route.reduced)
     return local
 
 
 def sliced(local: Tensor, source: Placement, target: Placement, rank: Coordinates) -> Tensor:
-    """`transfer` to a placement that only adds cuts, in a form that a compiler can trace."""
+    """`transfer` to a placement that only adds shards, in a form that a compiler can trace."""
     dims = range(local.ndim)
     return take(local, tuple(spans(target.held(d, rank)[source.held(d, rank)]) for d in dims))
 
@@ -151,7 +151,7 @@ def _route(
     rank: Coordinates,
     device: torch.device,
 ) -> _Route:
-    leaving = {cut.axis for cut in source.cuts if cut not in target.cuts}
+    leaving = {shard.axis for shard in source.shards if shard not in target.shards}
     scattered = set(summed) & set(target.axes)
     axes = tuple(sorted(leaving | scattered))
     reduced = tuple(sorted(set(summed) - scattered))
@@ -169,22 +169,22 @@ def _route(
         collective = "all_gather"
     elif not leaving and len({math.prod(s.shape) for s in sent}) == 1:
         collective = "reduce_scatter"
-    reduce_first = bool(reduced) and len(source.cuts) > len(target.cuts)
+    reduce_first = bool(reduced) and len(source.shards) > len(target.shards)
     shape = local_shape(target, rank)
     return _Route(axes, collective, bool(scattered), sent, received, shape, reduced, reduce_first)
 
 
-def _all_reduce(grid: Grid, local: Tensor, axes: Axes) -> Tensor:
-    total, group = local.clone(memory_format=torch.contiguous_format), grid.group(axes)
+def _all_reduce(submesh: SubMesh, local: Tensor, axes: Axes) -> Tensor:
+    total, group = local.clone(memory_format=torch.contiguous_format), submesh.group(axes)
     if total.numel():
         group.all_reduce(total)
     return total
 
 
-def _exchange(grid: Grid, local: Tensor, route: _Route) -> Tensor:
+def _exchange(submesh: SubMesh, local: Tensor, route: _Route) -> Tensor:
     if local.dtype == torch.bool:
-        return _exchange(grid, local.to(torch.uint8), route).bool()
-    group = grid.group(route.axes)
+        return _exchange(submesh, local.to(torch.uint8), route).bool()
+    group = submesh.group(route.axes)
     counts = [math.prod(selection.shape) for selection in route.received]
     if route.collective == "all_gather":
         arrived = local.new_empty(sum(counts))

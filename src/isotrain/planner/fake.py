@@ -1,8 +1,8 @@
-"""Run a model on tensors that have no values.
+"""Fake tensors for the planner: run a model on tensors that have no values.
 
 torch's fake tensors cannot follow code that looks at values, and transformers builds other masks
 when it meets them. Here token ids, masks and indices stay real, and only the heavy tensors are
-hollow. Where an index depends on hollow values, as in routing to experts, noise stands in for them.
+fake. Where an index depends on fake values, as in routing to experts, noise stands in for them.
 """
 
 from __future__ import annotations
@@ -31,21 +31,21 @@ _MOST_FLOATS, _MOST_INDICES = 1 << 12, 1 << 22
 _NEEDS_VALUES = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 
 
-class Hollow(Tensor):
+class FakeTensor(Tensor):
     """A CPU tensor, as far as a model can tell. `form` is a meta tensor that shares as it would."""
 
     form: Tensor
     __torch_function__ = no_torch_function  # type: ignore[assignment]
 
     @staticmethod
-    def __new__(cls: type[Hollow], form: Tensor) -> Hollow:
+    def __new__(cls: type[FakeTensor], form: Tensor) -> FakeTensor:
         tensor = wrapper_like(cls, form, _CPU)
         tensor.form = form
         return tensor
 
     @staticmethod
-    def of(shape: tuple[int, ...], dtype: torch.dtype) -> Hollow:
-        return Hollow(torch.empty(shape, dtype=dtype, device=_META))
+    def of(shape: tuple[int, ...], dtype: torch.dtype) -> FakeTensor:
+        return FakeTensor(torch.empty(shape, dtype=dtype, device=_META))
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Hollow({tuple(self.shape)}, {self.dtype})"
@@ -60,27 +60,27 @@ class Hollow(Tensor):
         return _run(func, args, kwargs or {}, {})[0]
 
 
-class Observer(Protocol):
+class DispatchObserver(Protocol):
     def dispatched(self, operation: Operation | None, made: list[Tensor]) -> None:
         """An operator has run. `made` are its results that have memory of their own."""
 
 
-class _Form(NamedTuple):
+class _FakeMeta(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
 
 
-class _Outcome(NamedTuple):
+class _CachedResult(NamedTuple):
     forms: Any
     operation: Operation | None
     wants_values: bool
 
 
-class HollowMode(TorchDispatchMode):
-    """Inside, large results are hollow. `known` remembers operators' shapes between runs."""
+class FakeMode(TorchDispatchMode):
+    """Inside, large results are fake. `known` remembers operators' shapes between runs."""
 
-    def __init__(self, observer: Observer, known: dict[Hashable, Any]) -> None:
+    def __init__(self, observer: DispatchObserver, known: dict[Hashable, Any]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._observer, self._known = observer, known
 
@@ -122,7 +122,7 @@ def _run(
         return _view(func, args, kwargs), None
     if traits.needs_values and (traits.name != "index" or _has_mask(args[1])):
         result = func(*_map(_stand_in, args), **kwargs)
-        return _map(_hollow_if_heavy, result), describe(traits.name, args, result)
+        return _map(_fake_if_heavy, result), describe(traits.name, args, result)
 
     key = (func, _signature(args), _signature(tuple(kwargs.items())))
     if (outcome := known.get(key)) is None:
@@ -132,20 +132,20 @@ def _run(
         if outcome.operation is None:
             # Nothing will arrive in a buffer for a collective, and it may be used as an index.
             _map(Tensor.zero_, result)
-        return (result if traits.changes else _map(_hollow_if_heavy, result)), outcome.operation
+        return (result if traits.changes else _map(_fake_if_heavy, result)), outcome.operation
     if traits.changes and outcome.forms is None:
         return kwargs.get("out", args[0]), outcome.operation
-    return _map(_from_form, outcome.forms, _Form), outcome.operation
+    return _map(_from_form, outcome.forms, _FakeMeta), outcome.operation
 
 
 def _view(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    if not isinstance(args[0], Hollow):
+    if not isinstance(args[0], FakeTensor):
         return func(*args, **kwargs)
-    result = _map(Hollow, func(*_map(_form_or_self, args), **kwargs))
+    result = _map(FakeTensor, func(*_map(_form_or_self, args), **kwargs))
     return follow_reshaping(func, args, kwargs, result) if _traits(func).changes else result
 
 
-def _work_out(func: Any, args: Any, kwargs: dict[str, Any]) -> _Outcome:
+def _work_out(func: Any, args: Any, kwargs: dict[str, Any]) -> _CachedResult:
     traits, inputs, outputs = _traits(func), list[Tensor](), list[Tensor]()
     _map(inputs.append, (args, tuple(kwargs.values())))
     options = {key: _map(_on_meta, value) for key, value in kwargs.items()}
@@ -155,14 +155,14 @@ def _work_out(func: Any, args: Any, kwargs: dict[str, Any]) -> _Outcome:
     result = (_grouped_product if traits.name == "_grouped_mm" else func)(*forms, **options)
     _map(outputs.append, result)
 
-    if any(isinstance(x, Hollow) for x in inputs):
+    if any(isinstance(x, FakeTensor) for x in inputs):
         indexes = any(not x.is_floating_point() for x in outputs) and not traits.changes
         wants_values = indexes and all(x.numel() <= _MOST_INDICES for x in (*inputs, *outputs))
     else:
         wants_values = not any(map(_is_heavy, outputs))
     in_place = traits.changes and (not outputs or isinstance(result, Tensor))
-    shapes = None if in_place else _map(lambda x: _Form(x.shape, x.stride(), x.dtype), result)
-    return _Outcome(
+    shapes = None if in_place else _map(lambda x: _FakeMeta(x.shape, x.stride(), x.dtype), result)
+    return _CachedResult(
         shapes, describe(traits.name, (*forms, *options.values()), result), wants_values
     )
 
@@ -179,8 +179,8 @@ def _is_heavy(tensor: Tensor) -> bool:
     return tensor.numel() > (_MOST_FLOATS if tensor.is_floating_point() else _MOST_INDICES)
 
 
-def _hollow_if_heavy(tensor: Tensor) -> Tensor:
-    return Hollow(_on_meta(tensor)) if _is_heavy(tensor) else tensor
+def _fake_if_heavy(tensor: Tensor) -> Tensor:
+    return FakeTensor(_on_meta(tensor)) if _is_heavy(tensor) else tensor
 
 
 def _has_mask(indices: Any) -> bool:
@@ -188,7 +188,7 @@ def _has_mask(indices: Any) -> bool:
 
 
 def _stand_in(tensor: Tensor) -> Tensor:
-    if not isinstance(tensor, Hollow):
+    if not isinstance(tensor, FakeTensor):
         return tensor
     if tensor.numel() > _MOST_INDICES:
         return torch.zeros((), dtype=tensor.dtype, device=_CPU).expand(tensor.shape)
@@ -197,15 +197,15 @@ def _stand_in(tensor: Tensor) -> Tensor:
 
 
 def _form_or_self(tensor: Tensor) -> Tensor:
-    return tensor.form if isinstance(tensor, Hollow) else tensor
+    return tensor.form if isinstance(tensor, FakeTensor) else tensor
 
 
 def _on_meta(tensor: Tensor) -> Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=_META)
 
 
-def _from_form(form: _Form) -> Hollow:
-    return Hollow(torch.empty_strided(form.shape, form.strides, dtype=form.dtype, device=_META))
+def _from_form(form: _FakeMeta) -> FakeTensor:
+    return FakeTensor(torch.empty_strided(form.shape, form.strides, dtype=form.dtype, device=_META))
 
 
 def _map(function: Callable[[Any], Any], nest: Any, kind: type = Tensor) -> Any:
@@ -220,7 +220,7 @@ def _map(function: Callable[[Any], Any], nest: Any, kind: type = Tensor) -> Any:
 
 def _signature(value: Any) -> tuple[Any, ...]:
     if isinstance(value, Tensor):
-        return type(value) is Hollow, value.shape, value.stride(), value.dtype
+        return type(value) is FakeTensor, value.shape, value.stride(), value.dtype
     if isinstance(value, list | tuple):
         return tuple(map(_signature, value))
     return type(value), value

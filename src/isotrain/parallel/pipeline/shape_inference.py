@@ -1,4 +1,4 @@
-"""Learn the form of what another stage computes, without that stage's weights or data."""
+"""Shape inference: learn what another stage computes on fake tensors, without its weights."""
 
 from __future__ import annotations
 
@@ -13,21 +13,21 @@ from torch import Tensor
 from isotrain import pytree
 from isotrain.batch.partial import unseen_by_checkpoints
 from isotrain.batch.tracker import RowTracker
-from isotrain.parallel.pipeline.staged import Form
+from isotrain.parallel.pipeline.staged import TensorMeta
 from isotrain.rng import generators
 from isotrain.torch_internals import fake_tensors
 
 T = TypeVar("T")
-Blank = Callable[[Form], Tensor]
+Blank = Callable[[TensorMeta], Tensor]
 _REMEMBERED = 4096
 
 
 def signature(nest: Any) -> Hashable:
-    """What the form of a result may depend on."""
+    """What the shape of a result may depend on."""
 
     def describe(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
-            return Form.of(leaf)
+            return TensorMeta.of(leaf)
         simple = isinstance(leaf, int | float | str | slice | torch.dtype | None) or leaf is ...
         return repr(leaf) if simple else type(leaf)
 
@@ -46,14 +46,14 @@ def _without_logs(mode: Any) -> Iterator[None]:
         logger.disabled = before
 
 
-class Rehearsals:
+class ShapeInference:
     def __init__(self, batch: RowTracker) -> None:
         self._batch = batch
         self._device = batch.mesh.device
         self._known: dict[Hashable, Any] = {}
 
-    def recall(self, key: Hashable, rehearse: Callable[[Blank], T], fake: bool = True) -> T:
-        """What `rehearse` returns when it is given a maker of blank tensors; run once for a key."""
+    def recall(self, key: Hashable, infer: Callable[[Blank], T], fake: bool = True) -> T:
+        """What `infer` returns when it is given a maker of blank tensors; run once for a key."""
         kind = self._device.type
         key = (
             key,
@@ -63,11 +63,11 @@ class Rehearsals:
         if key not in self._known:
             if len(self._known) > _REMEMBERED:
                 self._known.clear()
-            self._known[key] = self._rehearse(rehearse, fake)
+            self._known[key] = self._infer(infer, fake)
         result: T = self._known[key]
         return result
 
-    def _rehearse(self, rehearse: Callable[[Blank], T], fake: bool) -> T:
+    def _infer(self, infer: Callable[[Blank], T], fake: bool) -> T:
         with (
             self._batch.mesh.phase.during(dry_run=True),
             generators.forked(generators.torch_generators(self._device)),
@@ -78,10 +78,10 @@ class Rehearsals:
                 # Code that looks at values, such as a router's, fails on fake tensors in many
                 # ways. A real fault comes up again on the zeros below.
                 with suppress(Exception), _without_logs(fake_tensors()):
-                    return rehearse(self._blank)
-            return rehearse(self._blank)
+                    return infer(self._blank)
+            return infer(self._blank)
 
-    def _blank(self, form: Form) -> Tensor:
-        zeros = torch.zeros(form.shape, dtype=form.dtype, device=self._device)
+    def _blank(self, meta: TensorMeta) -> Tensor:
+        zeros = torch.zeros(meta.shape, dtype=meta.dtype, device=self._device)
         # Not a leaf, which could not be changed in place.
-        return zeros.requires_grad_().clone() if form.requires_grad else zeros
+        return zeros.requires_grad_().clone() if meta.requires_grad else zeros

@@ -1,4 +1,4 @@
-"""The ranks that work on the same rows of the same pipeline stage."""
+"""The `cp` and `tp` sub-mesh: the ranks that work on the same rows of one pipeline stage."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from isotrain.parallel.tensor.placement import CONTEXT, Axes
-from isotrain.parallel.tensor.table import Table
+from isotrain.parallel.tensor.strategy import TPStrategy
 from isotrain.runtime.group import Group
 from isotrain.runtime.lines import user_line
 from isotrain.runtime.mesh import Mesh
@@ -22,26 +22,26 @@ _log = logging.getLogger("isotrain")
 
 
 class NotLocalError(Exception):
-    """An operation that is being traced needs more than this rank's parts, and must stay eager."""
+    """An operation that is being traced needs more than this rank's shards, and must stay eager."""
 
 
-class Grid:
+class SubMesh:
     """The `cp` and `tp` axes of the mesh, with a group for each set of them."""
 
     def __init__(self, mesh: Mesh) -> None:
         names = ("cp", *mesh.tp_axes)
         self.mesh = mesh
-        self.table = Table.of(mesh.layout)
-        self.sizes = self.table.sizes
+        self.strategy = TPStrategy.of(mesh.layout)
+        self.sizes = self.strategy.sizes
         self.rank = tuple(mesh.coordinates()[name] for name in names)
-        # How often each operation had to gather what the layout had split.
+        # How often each operation had to gather what the layout had sharded.
         self.gathers: Counter[str] = Counter()
         # The last inputs of linear layers, for the layers beside them to share.
         self.recent_inputs: deque[Any] = deque(maxlen=2)
         # The `LocalCall` that each signature of a call has led to.
         self.local_calls: dict[Hashable, Any] = {}
-        # Stands in for `move` on the copy of the grid that the compiler works with.
-        self.traced_move: Callable[..., torch.Tensor] | None = None
+        # Stands in for `redistribute` on the copy of the sub-mesh that the compiler works with.
+        self.traced_redistribute: Callable[..., torch.Tensor] | None = None
         wide = [axis for axis, size in enumerate(self.sizes) if size > 1]
         self._groups = {
             axes: mesh.along("cp" if axes == (CONTEXT,) else "tp", *(names[a] for a in axes))
@@ -61,7 +61,7 @@ class Grid:
 
     def stay_eager(self) -> None:
         """Keep the operation under way out of compiled code."""
-        if self.traced_move is not None:
+        if self.traced_redistribute is not None:
             raise NotLocalError
 
     def group(self, axes: Axes) -> Group:

@@ -1,4 +1,4 @@
-"""The parent of a host's ranks: imports torch once, forks them, and outlives none of them.
+"""The fork server: imports torch once, forks a host's ranks, and outlives none of them.
 
 It forks before it has any thread or has computed anything, which is what makes forking safe.
 Afterwards it serves the ranks' store, and ends them if the agent disappears.
@@ -36,7 +36,7 @@ def run(orders: dict[str, Any], command: list[str]) -> None:
         number = orders["first_rank"] + local_rank
         if (pid := os.fork()) == 0:
             environment.export({"RANK": number, "ROLE_RANK": number, "LOCAL_RANK": local_rank})
-            _leave_nursery(parent, orders["listener"])
+            _leave_fork_server(parent, orders["listener"])
             if is_forked:
                 _reseed()
                 rank.run(orders["events"], command)
@@ -97,7 +97,7 @@ def _preload() -> bool:
     return not any(name.startswith(("/dev/nvidia", "/dev/kfd", "/dev/dxg")) for name in devices)
 
 
-def _leave_nursery(parent: int, listener: int | None) -> None:
+def _leave_fork_server(parent: int, listener: int | None) -> None:
     os.setpgid(0, 0)
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_DIE_WITH_PARENT, ctypes.c_ulong(signal.SIGKILL))
@@ -126,9 +126,9 @@ def _execute(command: list[str]) -> None:
 
 def _serve_store(listener: int) -> None:
     """On a thread of its own, since it may first have to import torch."""
-    from isotrain.runtime import meeting
+    from isotrain.runtime import rendezvous
 
-    _server = meeting.serve_store(socket.socket(fileno=listener))
+    _server = rendezvous.serve_store(socket.socket(fileno=listener))
     threading.Event().wait()
 
 

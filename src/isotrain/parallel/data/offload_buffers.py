@@ -1,4 +1,4 @@
-"""Places to keep tensors away from the device: host memory, or a file."""
+"""Offload buffers for optimizer state: host memory, or a file."""
 
 from __future__ import annotations
 
@@ -21,15 +21,15 @@ from isotrain.formats.raw import as_bytes
 _WINDOW = 1 << 30
 
 
-def shelf_for(offload: str, device: torch.device) -> Shelf | None:
+def offload_buffer_for(offload: str, device: torch.device) -> OffloadBuffer | None:
     """None where the state is already where `offload` wants it."""
     if offload == "disk":
         folder = environment.setting("offload_dir") or environment.user_cache_folder()
-        return DiskShelf(device, Path(folder).expanduser())
-    return Shelf(device) if offload == "cpu" and device.type != "cpu" else None
+        return DiskOffloadBuffer(device, Path(folder).expanduser())
+    return OffloadBuffer(device) if offload == "cpu" and device.type != "cpu" else None
 
 
-class Shelf:
+class OffloadBuffer:
     """Pinned host memory. Its tensors are flat, and any code can use them after `settle`."""
 
     def __init__(self, device: torch.device) -> None:
@@ -58,7 +58,7 @@ class Shelf:
             torch.accelerator.synchronize(self._device)
 
 
-class DiskShelf(Shelf):
+class DiskOffloadBuffer(OffloadBuffer):
     """A file without a name, which goes when the process does, however that ends.
 
     Its tensors map the file, for checkpoints and for the user to look at. Steps use `read` and

@@ -1,4 +1,4 @@
-"""Carry staged values between ranks, and their gradients back."""
+"""P2P communication: send and receive activations between stages, and their gradients back."""
 
 from __future__ import annotations
 
@@ -12,17 +12,17 @@ from torch import Tensor
 
 from isotrain.errors import IsotrainError
 from isotrain.parallel.pipeline.schedules import Action, Exchange, Program
-from isotrain.parallel.pipeline.staged import Form, Staged
+from isotrain.parallel.pipeline.staged import Staged, TensorMeta
 from isotrain.runtime.group import FINISHED, Message, Pending
 from isotrain.runtime.mesh import Mesh
 from isotrain.sharding.wrapper import Wrapper
 
 
 def _plain(value: Tensor | None) -> Tensor | None:
-    return value.whole() if isinstance(value, Wrapper) else value
+    return value.full_tensor() if isinstance(value, Wrapper) else value
 
 
-class Wires:
+class P2P:
     """Point-to-point messages between stages, in an order that is safe where sends block.
 
     In the plain loop every rank meets the transfers in the same order, and makes each at once.
@@ -91,12 +91,12 @@ class Wires:
         (pending, _), self._in_flight = self._in_flight, (FINISHED, [])
         pending.wait()
 
-    def hop(self, source: Staged, stage: int, arrives_here: bool) -> Staged:
+    def send_recv(self, source: Staged, stage: int, arrives_here: bool) -> Staged:
         value = _plain(source.value)
         if value is not None and not source.requires_grad:
             value = value.detach()
         moved: Staged
-        moved, received = _Hop.apply(source, value, self, stage, arrives_here)  # type: ignore[no-untyped-call]
+        moved, received = _SendRecv.apply(source, value, self, stage, arrives_here)  # type: ignore[no-untyped-call]
         moved.value, moved.is_weight = received if arrives_here else None, source.is_weight
         return moved
 
@@ -114,15 +114,15 @@ class Wires:
         else:
             self._outbox.append(data)
 
-    def receive(self, form: Form, stage: int) -> Tensor:
-        if not (size := math.prod(form.shape) * form.dtype.itemsize):
-            return torch.empty(form.shape, dtype=form.dtype, device=self.device)
+    def receive(self, meta: TensorMeta, stage: int) -> Tensor:
+        if not (size := math.prod(meta.shape) * meta.dtype.itemsize):
+            return torch.empty(meta.shape, dtype=meta.dtype, device=self.device)
         if self._inbox is None:
             self._start([], [(data := self._buffer(size), stage % self.ranks.size)])
         elif not self._inbox or len(data := self._inbox.popleft()) != size:
             raise _out_of_step()
         # Not a view, so that the model may change it in place.
-        return data.view(form.dtype).view(form.shape).data
+        return data.view(meta.dtype).view(meta.shape).data
 
 
 def _out_of_step() -> IsotrainError:
@@ -132,47 +132,47 @@ def _out_of_step() -> IsotrainError:
     )
 
 
-class _Hop(torch.autograd.Function):
+class _SendRecv(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, source: Staged, value: Tensor | None, wires: Wires, stage: int, arrives: bool
+        ctx: Any, source: Staged, value: Tensor | None, p2p: P2P, stage: int, arrives: bool
     ) -> tuple[Tensor, Tensor]:
         ctx.set_materialize_grads(False)
-        ctx.wires, ctx.form, ctx.stages = wires, Form.of(source), (source.stage, stage)
+        ctx.p2p, ctx.meta, ctx.stages = p2p, TensorMeta.of(source), (source.stage, stage)
         ctx.leaves, ctx.arrives = value is not None, arrives
         if value is not None:
-            wires.send(value, stage)
-        received = torch.empty(0, device=wires.device)
+            p2p.send(value, stage)
+        received = torch.empty(0, device=p2p.device)
         if arrives:
-            received = wires.receive(ctx.form, source.stage)
-        return Staged.unlinked(source.director, stage, ctx.form, None), received
+            received = p2p.receive(ctx.meta, source.stage)
+        return Staged.unlinked(source.runtime, stage, ctx.meta, None), received
 
     @staticmethod
     def backward(ctx: Any, _: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
-        wires, form, (source, target) = ctx.wires, ctx.form, ctx.stages
+        p2p, meta, (source, target) = ctx.p2p, ctx.meta, ctx.stages
         if ctx.arrives:
             if gradient is None:
-                gradient = torch.zeros(form.shape, dtype=form.dtype, device=wires.device)
-            wires.send(gradient, source)
-        returned = wires.receive(form, target) if ctx.leaves else None
+                gradient = torch.zeros(meta.shape, dtype=meta.dtype, device=p2p.device)
+            p2p.send(gradient, source)
+        returned = p2p.receive(meta, target) if ctx.leaves else None
         return None, returned, None, None, None
 
 
 class _Broadcast(torch.autograd.Function):
-    """Each stage's backward pass yields a part of a plain tensor's gradient; the parts add up."""
+    """Each stage's backward pass yields a term of a plain tensor's gradient; the terms add up."""
 
     @staticmethod
-    def forward(ctx: Any, source: Staged, value: Tensor | None, wires: Wires) -> Tensor:
-        ctx.wires, ctx.owns = wires, value is not None
-        whole = torch.empty(source.shape, dtype=source.dtype, device=wires.device)
+    def forward(ctx: Any, source: Staged, value: Tensor | None, p2p: P2P) -> Tensor:
+        ctx.p2p, ctx.owns = p2p, value is not None
+        whole = torch.empty(source.shape, dtype=source.dtype, device=p2p.device)
         if value is not None:
             whole.copy_(value)
         if whole.numel():
-            wires.ranks.broadcast(whole.view(-1).view(torch.uint8), source.stage % wires.ranks.size)
+            p2p.ranks.broadcast(whole.view(-1).view(torch.uint8), source.stage % p2p.ranks.size)
         return whole
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         total = gradient.clone(memory_format=torch.contiguous_format)
-        ctx.wires.ranks.all_reduce(total)
+        ctx.p2p.ranks.all_reduce(total)
         return None, total if ctx.owns else None, None
