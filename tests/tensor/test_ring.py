@@ -12,11 +12,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from isotrain import Layout
 from isotrain.parallel.context import Ring, ring_attention
-from isotrain.parallel.tensor.placed import full_of, local_shard, place
+from isotrain.parallel.tensor.placed import local_shard, place
 from isotrain.parallel.tensor.placement import Placement, spans
 from isotrain.parallel.tensor.strategy import TPStrategy
 from isotrain.parallel.tensor.submesh import SubMesh
 from isotrain.runtime.group import FINISHED
+from isotrain.sharding.wrapper import full_tensor_of
 from tests.harness import PlainPyTorch, assert_same
 
 
@@ -106,7 +107,7 @@ def by_ring(submesh, leaves, mask, causal, weights):
         output.local.backward(local_shard(submesh, weights, output.placement))
     if output.local.numel():
         assert 0 < calls.fused <= submesh.sizes[0] and not calls.counts["bmm"], calls.counts
-    return full_of(output)
+    return full_tensor_of(output)
 
 
 @pytest.mark.parametrize(

@@ -13,12 +13,13 @@ from torch.utils.checkpoint import checkpoint
 from isotrain import Layout
 from isotrain.parallel.context import tiles
 from isotrain.parallel.tensor import Placed, Placement
-from isotrain.parallel.tensor.placed import full_of, local_shard, place
+from isotrain.parallel.tensor.placed import local_shard, place
 from isotrain.parallel.tensor.placement import DimShard
 from isotrain.parallel.tensor.registry import run_rule
 from isotrain.parallel.tensor.submesh import SubMesh
 from isotrain.runtime.job import join
 from isotrain.runtime.mesh import Mesh
+from isotrain.sharding.wrapper import full_tensor_of
 from tests.harness import DEVICE, assert_close, run_ranks
 
 X = (3, 4, 6)
@@ -190,7 +191,7 @@ def results_and_gradients(function, shapes, split):
         for shape in shapes
     ]
     results = function(*map(split, leaves))
-    results = [full_of(r) for r in (results if isinstance(results, tuple) else [results])]
+    results = [full_tensor_of(r) for r in (results if isinstance(results, tuple) else [results])]
     sum(
         (r * torch.randn(r.shape, device=DEVICE)).sum() for r in results if r.requires_grad
     ).backward()
@@ -261,10 +262,10 @@ def test_a_call_is_decided_once_and_calls_that_differ_are_not_confused():
         submesh, whole = submesh_of("tp=2"), torch.arange(1.0, 13.0, device=DEVICE).view(3, 4)
         x = by_columns(submesh, whole)
         for call in calls * 2:
-            assert_close(full_of(call(x)), call(whole))
+            assert_close(full_tensor_of(call(x)), call(whole))
         scale = torch.ones(3, 1, device=DEVICE)
-        full_of(x * scale)
-        full_of(x * scale.requires_grad_()).sum().backward()
+        full_tensor_of(x * scale)
+        full_tensor_of(x * scale.requires_grad_()).sum().backward()
         assert_close(scale.grad, whole.sum(1, keepdim=True))
         with mock.patch("isotrain.parallel.tensor.placed.run_rule", wraps=run_rule) as decide:
             for _ in range(3):

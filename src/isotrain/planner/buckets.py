@@ -20,7 +20,8 @@ from isotrain.parallel.data.buckets import (
 from isotrain.parallel.data.rounded import gathers_rounded
 from isotrain.parallel.plan import ParamPlan
 from isotrain.parallel.tensor.strategy import TPStrategy
-from isotrain.planner.workload import Weight, Workload
+from isotrain.planner.meta_model import Weight
+from isotrain.planner.workload import Workload
 from isotrain.runtime.mesh import DATA_AXES
 from isotrain.sharding.regions import region_shape
 

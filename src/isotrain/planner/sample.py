@@ -21,7 +21,7 @@ from isotrain import pytree
 from isotrain.batch import splitting
 from isotrain.errors import InputError
 from isotrain.rng import generators
-from isotrain.sharding.wrapper import Wrapper
+from isotrain.sharding.wrapper import full_tensor_of
 
 Loss = Callable[[nn.Module, Any], Tensor]
 
@@ -97,7 +97,7 @@ def _scored(output: Any, target: Tensor) -> Tensor:
         return first.mean()
     if target.dtype == torch.int64 and target.shape == first.shape[:-1]:
         return F.cross_entropy(first.flatten(0, -2), torch.zeros_like(target).flatten())
-    return (first.full_tensor() if isinstance(first, Wrapper) else first).square().mean()
+    return full_tensor_of(first).square().mean()
 
 
 def undisturbed() -> contextlib.AbstractContextManager[None]:

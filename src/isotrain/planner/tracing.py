@@ -13,7 +13,7 @@ import logging
 import warnings
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -27,15 +27,13 @@ from isotrain.parallel.plan import ParamPlan, Plan
 from isotrain.parallel.recompute import recompute
 from isotrain.parallel.tensor import Placed, TensorParallel
 from isotrain.planner.fake import FakeMode, FakeTensor
+from isotrain.planner.meta_model import MetaModel
 from isotrain.planner.recorder import CallCounter, FakeMesh, Recorder, TraceSegment
 from isotrain.planner.sample import undisturbed
 from isotrain.planner.work import Message
 from isotrain.sharding.regions import region_shape
-from isotrain.sharding.wrapper import Wrapper
+from isotrain.sharding.wrapper import full_tensor_of
 from isotrain.torch_internals import in_backward, own_parameters, run_backward, without_modes
-
-if TYPE_CHECKING:
-    from isotrain.planner.workload import Workload
 
 
 @dataclass(frozen=True)
@@ -65,7 +63,7 @@ def traced_layout(layout: Layout) -> Layout:
 class FakeRun:
     """`needed` names the blocks that an earlier trace had to run."""
 
-    def __init__(self, workload: Workload, layout: Layout, needed: frozenset[str] | None) -> None:
+    def __init__(self, workload: MetaModel, layout: Layout, needed: frozenset[str] | None) -> None:
         self._workload, self._layout, self._needed = workload, layout, needed
         self._model, self._recorder = workload.model, Recorder()
         self._tensor: TensorParallel | None = None
@@ -86,7 +84,7 @@ class FakeRun:
                 with show():
                     loss = workload.loss(self._model, batch)
                 self._output = None
-                loss = loss.full_tensor() if isinstance(loss, Wrapper) else loss
+                loss = full_tensor_of(loss)
                 if loss.requires_grad:
                     self._collect_terms(loss)
                     run_backward([loss], [torch.ones_like(loss)])
@@ -195,7 +193,7 @@ class FakeRun:
         """With even routing, a rank's few experts get as many tokens as it sends out."""
         ranks, recorder = self._layout.ep, self._recorder
         given = inspect.signature(forward).bind(*args, **kwargs).args
-        tokens, choices, *gates = (x.full_tensor() if isinstance(x, Wrapper) else x for x in given)
+        tokens, choices, *gates = map(full_tensor_of, given)
         held = len(next(module.parameters()))
 
         def exchanged(compute: Any, rows: Tensor) -> Tensor:

@@ -14,13 +14,12 @@ from isotrain.errors import IsotrainError
 from isotrain.runtime.lines import is_called_by
 from isotrain.sharding.spec import ShardingSpec
 from isotrain.sharding.views import FUSED_UPDATES, Gathered
-from isotrain.sharding.wrapper import Function, Wrapper, is_pointwise
+from isotrain.sharding.wrapper import Function, Wrapper, is_pointwise, on_full_tensors
 from isotrain.torch_internals import (
     foreach,
     make_wrapper,
     tree_leaves,
     tree_map_only,
-    version,
 )
 
 _KEEP_SPEC = frozenset(
@@ -253,21 +252,15 @@ def _on_full_tensors(
 ) -> Any:
     copies: dict[int, Gathered] = {}
 
-    def full(tensor: Sharded) -> Tensor:
-        if id(tensor) not in copies:
-            copies[id(tensor)] = Gathered(tensor, blank=tensor is written and name in _OVERWRITES)
+    def gather(tensor: Sharded) -> Tensor:
+        blank = tensor is written and name in _OVERWRITES
+        copies[id(tensor)] = Gathered(tensor, tensor.local, tensor.spec, blank)
         return copies[id(tensor)].full
 
-    args, kwargs = tree_map_only(Sharded, full, (args, kwargs))
-    before = [version(copy.full) for copy in copies.values()]
-    result = func(*args, **kwargs)
-    for copy, earlier in zip(copies.values(), before, strict=True):
-        if (
-            name in FUSED_UPDATES
-            or version(copy.full) != earlier
-            or copy is copies.get(id(written))
-        ):
-            copy.write_back()
+    result, gathered = on_full_tensors(Sharded, gather, func, args, kwargs)
+    for tensor, _, is_changed in gathered:
+        if is_changed or name in FUSED_UPDATES or tensor is written:
+            copies[id(tensor)].write_back()
     if isinstance(written, Sharded):
         return None if result is None else written
     if name == "numpy":

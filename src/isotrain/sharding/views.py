@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from isotrain.sharding.spec import ShardingSpec
 from isotrain.sharding.wrapper import OWN, Function, Wrapper, operation_name
 from isotrain.torch_internals import tree_leaves, tree_map_only, version, without_subclasses
-
-if TYPE_CHECKING:
-    from isotrain.sharding.sharded import Sharded
 
 # Each changes several of its arguments, element by element, and counts no version.
 FUSED_UPDATES = frozenset(f"_fused_{name}_" for name in ("adam", "adamw", "sgd", "adagrad"))
 
 
 class Gathered:
-    """A full copy of `source`. With `blank`, it has no values yet."""
+    """A full copy of `source`, whose shard is `local`. With `blank`, it has no values yet."""
 
-    def __init__(self, source: Sharded, blank: bool = False) -> None:
-        self._source, self._mesh = source, source.spec.mesh
+    def __init__(self, source: Wrapper, local: Tensor, spec: ShardingSpec, blank: bool) -> None:
+        self._source, self._local, self._spec, self._mesh = source, local, spec, spec.mesh
         # An inference tensor would not count its versions.
         with torch.inference_mode(False):
             form = {"dtype": source.dtype, "device": source.device}
@@ -34,7 +32,7 @@ class Gathered:
             self._edits = self._mesh.phase.edits
 
     def write_back(self) -> None:
-        self._source.local.copy_(self._source.spec.select(self.full))
+        self._local.copy_(self._spec.select(self.full))
         self._edits = self._mesh.phase.edits = self._mesh.phase.edits + 1
 
     def with_views(self, result: Any) -> Any:

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from isotrain.torch_internals import without_overrides, without_subclasses
+from isotrain.torch_internals import tree_map_only, version, without_overrides, without_subclasses
 
 Function = Callable[..., Any]
+W = TypeVar("W", bound="Wrapper")
 
 # What the wrapper answers by itself, from its shape and its place in the autograd graph.
 OWN = frozenset(
@@ -84,9 +86,19 @@ def _read_directly(name: str) -> Any:
     return property(get, put)
 
 
+class Nesting(enum.IntEnum):
+    """Each kind of wrapper may hold those below it, and so handles an operation before them."""
+
+    LAZY = enum.auto()
+    SHARDED = enum.auto()
+    STAGED = enum.auto()
+    PLACED = enum.auto()
+
+
 class Wrapper(Tensor):
     """A tensor with the full shape and no data of its own. Subclasses give `handle`."""
 
+    depth = Nesting.SHARDED
     ndim, dtype, device = map(_read_directly, ("ndim", "dtype", "device"))
     requires_grad, grad_fn, grad = map(_read_directly, ("requires_grad", "grad_fn", "grad"))
 
@@ -115,7 +127,6 @@ class Wrapper(Tensor):
         if name in OWN:
             with without_subclasses():
                 return func(*args, **(kwargs or {}))
-        # The outermost kind goes first: it holds the others.
         first = cls
         for kind in types:
             if kind is not cls and issubclass(kind, Wrapper) and kind.depth < first.depth:
@@ -129,13 +140,29 @@ class Wrapper(Tensor):
         # Autograd's own arithmetic, such as adding two gradients, arrives here.
         return cls.handle(operation_name(func), func, args, kwargs or {})
 
-    # How deep this kind nests: a parameter (0) holds a staged value (1) holds a placed one (2).
-    depth = 0
-
 
 def full_tensor_of(tensor: Tensor) -> Tensor:
     """The plain tensor that any tensor stands for. The ranks that share it all call this."""
     return tensor.full_tensor() if isinstance(tensor, Wrapper) else tensor
+
+
+def on_full_tensors(
+    kind: type[W], gather: Callable[[W], Tensor], func: Function, args: Any, kwargs: Any
+) -> tuple[Any, list[tuple[W, Tensor, bool]]]:
+    """The fallback for an operation without a rule: all-gather each argument of `kind`, once.
+
+    Gives the result, and each such argument with its copy and whether the operation changed that.
+    """
+    copies: dict[int, tuple[W, Tensor, int]] = {}
+
+    def gathered(tensor: W) -> Tensor:
+        if id(tensor) not in copies:
+            copies[id(tensor)] = tensor, (full := gather(tensor)), version(full)
+        return copies[id(tensor)][1]
+
+    args, kwargs = tree_map_only(kind, gathered, (args, kwargs))
+    result = func(*args, **kwargs)
+    return result, [(x, full, version(full) != before) for x, full, before in copies.values()]
 
 
 def on_plain_tensors(function: Function, *args: Any) -> Any:

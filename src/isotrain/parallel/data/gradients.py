@@ -14,7 +14,7 @@ from isotrain.parallel.data.buckets import ParamRecord
 from isotrain.parallel.data.store import Store
 from isotrain.sharding.sharded import Sharded, norm_order
 from isotrain.sharding.spec import ShardingSpec
-from isotrain.sharding.wrapper import Function, Wrapper, is_pointwise
+from isotrain.sharding.wrapper import Function, Nesting, Wrapper, is_pointwise
 from isotrain.torch_internals import (
     make_wrapper,
     swap_contents,
@@ -31,7 +31,7 @@ class LazyGradient(Sharded):
     Norms and scaling, which all ranks make alike when they clip, leave it sharded.
     """
 
-    depth = -1
+    depth = Nesting.LAZY
     number: int
     owner: LazyGradients
     # In place of the shard, for what still holds this in C++, as another tensor's `grad` does.

@@ -26,7 +26,7 @@ from isotrain.kernels.checks import recording_apart
 from isotrain.kernels.cross_entropy import chunk_rows, has_kernel
 from isotrain.kernels.dispatch import are_alike, autocast_dtype, kernel_for, needs_gradient
 from isotrain.kernels.weights import fits_linear
-from isotrain.sharding.wrapper import Function, Wrapper, operation_name
+from isotrain.sharding.wrapper import Function, Nesting, Wrapper, operation_name
 from isotrain.torch_internals import (
     is_whole_pass,
     keeps_graph,
@@ -159,7 +159,7 @@ class _Promise(torch.autograd.Function):
 
 
 class Logits(Wrapper):
-    depth = -1
+    depth = Nesting.LAZY
     origin: _Origin
     # On the shell that is left of a promise, which autograd may still hold and hand out.
     fulfilled: Tensor | None = None

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from isotrain import kernels
 from isotrain.batch.loss import Roots
 from isotrain.parallel.data.parameter import ShardedParameter
-from isotrain.sharding.wrapper import Function, Wrapper
+from isotrain.sharding.wrapper import Function, Nesting, Wrapper
 from isotrain.torch_internals import in_backward, never_compile_alone
 
 PRODUCTS = (F.linear, kernels.linear, torch.addmm)
@@ -55,7 +55,7 @@ class DeferredWeightGradients(TorchFunctionMode):
         kinds = set(types) - _PLAIN
         if not kinds:
             return deferring(*args)
-        if all(issubclass(kind, Wrapper) and kind.depth == 2 for kind in kinds):
+        if all(issubclass(kind, Wrapper) and kind.depth is Nesting.PLACED for kind in kinds):
             # Tensor parallelism puts off this rank's shard of the product.
             return kinds.pop().handle(func.__name__, deferring, args, {})
         if ShardedParameter in kinds and in_backward():

@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from isotrain.errors import IsotrainError
-from isotrain.parallel.pipeline.shape_inference import Blank, signature
-from isotrain.parallel.pipeline.staged import Staged, TensorMeta, value_of
+from isotrain.parallel.pipeline.shape_inference import Blank, ShapeInference, signature
+from isotrain.parallel.pipeline.staged import PipelineRuntime, Staged, TensorMeta, value_of
 from isotrain.runtime.lines import user_line
 from isotrain.sharding.wrapper import Function
 from isotrain.torch_internals import swap_contents, tree_leaves, tree_map_only
-
-if TYPE_CHECKING:
-    from isotrain.parallel.pipeline.pipeline import Pipeline
 
 # The shape of the result, or the result itself, depends on the values.
 _NEEDS_VALUES = frozenset(
@@ -34,10 +31,16 @@ class _Elsewhere:
 
 class StagedOperation:
     def __init__(
-        self, pipeline: Pipeline, name: str, func: Function, args: Any, kwargs: dict[str, Any]
+        self,
+        pipeline: PipelineRuntime,
+        shapes: ShapeInference,
+        name: str,
+        func: Function,
+        args: Any,
+        kwargs: dict[str, Any],
     ) -> None:
         self._pipeline, self._name, self._func = pipeline, name, func
-        self._arguments = args, kwargs
+        self._shapes, self._arguments = shapes, (args, kwargs)
         self._given = [x for x in tree_leaves(self._arguments) if isinstance(x, Tensor)]
         self._staged = [x for x in self._given if isinstance(x, Staged)]
         self._in_place = name.endswith("_") or kwargs.get("inplace", False)
@@ -140,4 +143,4 @@ class StagedOperation:
         # Decorated functions, such as the kernels, share their code.
         code = name, getattr(self._func, "__code__", self._func)
         key = object() if by_value else (code, *self._arguments[1], signature(self._arguments))
-        return self._pipeline.shapes.recall(key, infer, fake=not by_value)
+        return self._shapes.recall(key, infer, fake=not by_value)

@@ -55,7 +55,7 @@ class Pipeline(LossOwner):
         self.p2p = P2P(self._mesh)
         self._last = layout.pp * stages_a_rank(layout) - 1
         self.own_stages = list(range(self.p2p.ranks.index, self._last + 1, layout.pp))
-        self.phase = self._mesh.phase
+        self.phase, self.device = self._mesh.phase, self._mesh.device
         self.running_stages = set(self.own_stages)
         self.reached = 0
         # Stands for the micro-batch that a plain call of the model has come to.
@@ -155,7 +155,7 @@ class Pipeline(LossOwner):
                 )
             meta = TensorMeta(record.shape, record.compute_dtype, False)
             return (
-                torch.zeros(meta.shape, dtype=meta.dtype, device=self.p2p.device)
+                torch.zeros(meta.shape, dtype=meta.dtype, device=self.device)
                 if self.phase.dry_run
                 else unsharded_param()
             )
@@ -171,7 +171,7 @@ class Pipeline(LossOwner):
         return staged
 
     def operate(self, name: str, func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
-        return StagedOperation(self, name, func, args, kwargs).run()
+        return StagedOperation(self, self.shapes, name, func, args, kwargs).run()
 
     @contextmanager
     def making_nodes_of(self, block: str) -> Iterator[None]:
@@ -256,13 +256,13 @@ class Pipeline(LossOwner):
         self.check([value])
         stage = value.stage if isinstance(value, Staged) else self._last
         if stage not in self.running_stages:
-            return torch.zeros(value.shape, dtype=value.dtype, device=self.p2p.device)
+            return torch.zeros(value.shape, dtype=value.dtype, device=self.device)
         return super().counted(value_of(value))
 
     def roots(self, value: Tensor, gradient: Tensor) -> Roots:
         if not isinstance(value, Staged):
             return super().roots(value, gradient * (self._last in self.running_stages))
-        start = link(lambda: torch.zeros((), device=self.p2p.device), [value])
+        start = link(lambda: torch.zeros((), device=self.device), [value])
         real = [] if value.value is None else super().roots(value.value, gradient)
         return [(start, torch.zeros_like(start)), *real]
 

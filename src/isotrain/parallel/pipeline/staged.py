@@ -8,18 +8,16 @@ between stages in the same order everywhere.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from isotrain.errors import IsotrainError
 from isotrain.runtime.lines import user_line
-from isotrain.sharding.wrapper import Function, Wrapper
+from isotrain.runtime.phase import Phase
+from isotrain.sharding.wrapper import Function, Nesting, Wrapper
 from isotrain.torch_internals import make_wrapper, tree_leaves
-
-if TYPE_CHECKING:
-    from isotrain.parallel.pipeline.p2p import P2P
 
 
 class TensorMeta(NamedTuple):
@@ -35,8 +33,17 @@ class TensorMeta(NamedTuple):
 
 
 class PipelineRuntime(Protocol):
-    p2p: P2P
+    """What staged values and their operations need of the `Pipeline`."""
+
+    device: torch.device
+    phase: Phase
+    running_stages: set[int]
+    block: str | None
     micro_batch: object | None
+
+    def check(self, tensors: Sequence[Tensor]) -> None: ...
+
+    def bring(self, tensor: Tensor, stage: int, user: str) -> Tensor: ...
 
     def operate(self, name: str, func: Function, args: Any, kwargs: dict[str, Any]) -> Any: ...
 
@@ -44,7 +51,7 @@ class PipelineRuntime(Protocol):
 
 
 class Staged(Wrapper):
-    depth = 1
+    depth = Nesting.STAGED
     takes_kernels_whole = True
     runtime: PipelineRuntime
     stage: int
@@ -63,7 +70,7 @@ class Staged(Wrapper):
     def unlinked(
         runtime: PipelineRuntime, stage: int, meta: TensorMeta, value: Tensor | None
     ) -> Staged:
-        tensor = make_wrapper(Staged, meta.shape, meta.dtype, runtime.p2p.device)
+        tensor = make_wrapper(Staged, meta.shape, meta.dtype, runtime.device)
         tensor.runtime, tensor.stage, tensor.value = runtime, stage, value
         tensor.is_weight, tensor.arrived, tensor.micro_batch = False, {}, runtime.micro_batch
         return tensor

@@ -16,7 +16,14 @@ from isotrain.parallel.tensor.placement import Axes, DimShard, Placement, rememb
 from isotrain.parallel.tensor.redistribute import redistribute
 from isotrain.parallel.tensor.registry import LocalCall, OpCall, run_rule
 from isotrain.parallel.tensor.submesh import SubMesh
-from isotrain.sharding.wrapper import OWN, Function, Wrapper, operation_name
+from isotrain.sharding.wrapper import (
+    OWN,
+    Function,
+    Nesting,
+    Wrapper,
+    on_full_tensors,
+    operation_name,
+)
 from isotrain.torch_internals import (
     direct_apply,
     make_wrapper,
@@ -38,7 +45,7 @@ class Placed(Wrapper):
     those elements. The wrapper hangs off that history, for code that hands it to autograd itself.
     """
 
-    depth = 2
+    depth = Nesting.PLACED
     submesh: SubMesh
     placement: Placement
     _local: Tensor
@@ -274,10 +281,6 @@ def summed_to(
     return place(submesh, redistribute(submesh, local, source, target, summed), target)
 
 
-def full_of(tensor: Tensor) -> Tensor:
-    return tensor.full_tensor() if isinstance(tensor, Placed) else tensor
-
-
 class _Wrap(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, local: Tensor, where: tuple[Placement, SubMesh]) -> Tensor:
@@ -364,25 +367,20 @@ class _Aliases:
 
 def _on_full_tensors(call: OpCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run any operation as one process would, with whatever it changes or views."""
-    fulls: dict[int, tuple[Placed, Tensor, int]] = {}
 
-    def gathered(tensor: Placed) -> Tensor:
-        if id(tensor) not in fulls:
-            if tensor.placement.shards:
-                call.submesh.report_gather(call.name, tensor.placement.shape)
-            full = _counting_changes(tensor.full_tensor())
-            fulls[id(tensor)] = tensor, full, full._version
-        return fulls[id(tensor)][1]
+    def gather(tensor: Placed) -> Tensor:
+        if tensor.placement.shards:
+            call.submesh.report_gather(call.name, tensor.placement.shape)
+        return _counting_changes(tensor.full_tensor())
 
-    args, kwargs = tree_map_only(Placed, gathered, (args, kwargs))
-    result = call.func(*args, **kwargs)
-    for tensor, full, version in fulls.values():
+    result, gathered = on_full_tensors(Placed, gather, call.func, args, kwargs)
+    for tensor, full, is_changed in gathered:
         if tuple(full.shape) != tensor.placement.shape:
             raise IsotrainError(
                 f"{call.name} changes the shape of a tensor that is split over ranks, in place. "
                 f"Use {call.name.rstrip('_')} instead."
             )
-        if full._version != version:
+        if is_changed:
             if full is not tensor.local:
                 tensor.local.copy_(local_shard(call.submesh, full, tensor.placement))
             tensor.changed()

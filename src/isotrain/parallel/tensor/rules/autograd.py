@@ -11,20 +11,20 @@ from torch import Tensor
 
 from isotrain.parallel.tensor.placed import (
     Placed,
-    full_of,
     local_of,
     local_shard,
     place,
     placement_of,
 )
 from isotrain.parallel.tensor.registry import OpCall, rule
+from isotrain.sharding.wrapper import full_tensor_of
 from isotrain.torch_internals import without_subclasses
 
 
 @rule("detach data", unary=True)
 def detach(call: OpCall, tensor: Placed) -> Tensor:
     detached = tensor.view_of(call.func(tensor.local), tensor.placement)
-    return detached if call.submesh.in_step else full_of(detached)
+    return detached if call.submesh.in_step else full_tensor_of(detached)
 
 
 @rule("detach_", unary=True)
@@ -47,7 +47,7 @@ def register_hook(call: OpCall, tensor: Placed, hook: Callable[[Tensor], Tensor 
 
     def on_full(gradient: Tensor) -> Tensor:
         # Ranks see a full gradient, so that the hook may keep it, or use it on one rank alone.
-        full = full_of(place(submesh, gradient, placement))
+        full = full_tensor_of(place(submesh, gradient, placement))
         replaced = hook(full)
         return local_shard(submesh, full if replaced is None else replaced, placement)
 
@@ -96,7 +96,7 @@ def _local_roots(call: OpCall, roots: Any, gradients: Any) -> tuple[list[Tensor]
     roots = _listed(roots)
     gradients = [None] * len(roots) if gradients is None else _listed(gradients)
     pairs = [
-        (full_of(root), None)
+        (full_tensor_of(root), None)
         if gradient is None
         else (local_of(root), local_shard(call.submesh, gradient, placement_of(root)))
         for root, gradient in zip(roots, gradients, strict=True)

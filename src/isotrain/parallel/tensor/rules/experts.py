@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from isotrain.parallel.tensor.placed import full_of, local_shard, placement_of, summed_to
+from isotrain.parallel.tensor.placed import local_shard, placement_of, summed_to
 from isotrain.parallel.tensor.placement import Placement
 from isotrain.parallel.tensor.registry import OpCall, rule
+from isotrain.sharding.wrapper import full_tensor_of
 
 
 @rule("run_experts")
@@ -22,8 +23,10 @@ def run_experts(
     expert: Callable[..., Tensor],
     *stacks: Tensor,
 ) -> Tensor:
-    shares = zip(full_of(tokens).split(list(counts)), *(s.unbind() for s in stacks), strict=True)
-    return torch.cat([full_of(expert(*share)) for share in shares])
+    shares = zip(
+        full_tensor_of(tokens).split(list(counts)), *(s.unbind() for s in stacks), strict=True
+    )
+    return torch.cat([full_tensor_of(expert(*share)) for share in shares])
 
 
 @rule("_grouped_mm grouped_mm_fallback")
@@ -50,4 +53,4 @@ def grouped_product(
         local_shard(submesh, stack, weight),
     )
     product = tokens.resized(1, stack.size(2), weight.on(2))
-    return summed_to(submesh, call.func(*operands, offs=full_of(offs)), product, tokens.axes)
+    return summed_to(submesh, call.func(*operands, offs=full_tensor_of(offs)), product, tokens.axes)

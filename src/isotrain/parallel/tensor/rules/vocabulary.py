@@ -12,7 +12,6 @@ from torch import Tensor
 from isotrain.parallel.first_order import first_order
 from isotrain.parallel.tensor.placed import (
     Placed,
-    full_of,
     local_shard,
     place,
     placement_of,
@@ -22,6 +21,7 @@ from isotrain.parallel.tensor.placement import Coordinates, Placement, local_sha
 from isotrain.parallel.tensor.registry import OpCall, rule
 from isotrain.parallel.tensor.rules.reductions import upcast_dtype
 from isotrain.runtime.group import Group
+from isotrain.sharding.wrapper import full_tensor_of
 
 
 @remembered
@@ -56,7 +56,7 @@ def embedding(
     if max_norm is not None or scale_grad_by_freq or sparse:
         return NotImplemented
     call.submesh.stay_eager()
-    submesh, words, strategy = call.submesh, full_of(input), weight.local
+    submesh, words, strategy = call.submesh, full_tensor_of(input), weight.local
     vocabulary = _vocabulary(weight.placement, 0)
     positions = _look_up(_positions(vocabulary, submesh.rank, strategy.device), words)
     if padding_idx is not None:
@@ -90,7 +90,7 @@ def cross_entropy(
     if target.dtype != torch.int64 or (weight is not None and label_smoothing):
         return NotImplemented
     call.submesh.stay_eager()
-    submesh, labels, logits = call.submesh, full_of(target), input.movedim(1, -1)
+    submesh, labels, logits = call.submesh, full_tensor_of(target), input.movedim(1, -1)
     source = placement_of(logits)
     vocabulary = _vocabulary(source, -1)
     tokens = Placement(source.shape[:-1], source.without(vocabulary.axes).shards)
@@ -111,10 +111,10 @@ def cross_entropy(
         losses = F.cross_entropy(
             rows, own_labels, reduction="none", label_smoothing=label_smoothing
         )
-    losses = full_of(place(submesh, losses.view(local_shape(tokens, submesh.rank)), tokens))
+    losses = full_tensor_of(place(submesh, losses.view(local_shape(tokens, submesh.rank)), tokens))
 
     # From here on there is one number for each token, so every rank does it all.
-    weights = counted if weight is None else full_of(weight)[labels] * counted
+    weights = counted if weight is None else full_tensor_of(weight)[labels] * counted
     losses = losses.where(counted, 0) * weights
     if reduction != "none":
         losses = losses.sum(dtype=upcast_dtype(losses.dtype))
