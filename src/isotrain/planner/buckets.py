@@ -71,32 +71,32 @@ def buckets_of(workload: Workload, layout: Layout) -> list[list[PlannedBucket]]:
             size = size // weight.shape[0] * -(-weight.shape[0] // layout.ep)
         elif layout.tp > 1 and weight.name in workload.weights:
             size = _shard_size(table, workload.plan.entries[weight.name])
-        slot = SimpleNamespace(
+        record = SimpleNamespace(
             weight=weight,
             largest_size=size,
             rounded_to=weight.rounded_to if gathers_rounded(layout) else None,
             dtype=weight.dtype,
             compute_dtype=weight.compute_dtype,
             parameter=SimpleNamespace(requires_grad=weight.trainable),
-            peers=spread,
+            groups=spread,
             stages=users.get(weight.name, (0,)),
         )
-        units.setdefault(weight.block or weight.name.rpartition("/")[0], []).append(slot)
+        units.setdefault(weight.block or weight.name.rpartition("/")[0], []).append(record)
 
     device = torch.device("cuda" if workload.on_gpu else "cpu")
     joined = join_small_blocks(units.values(), layout)
-    buckets = [_bucket(g) for slots in joined for g in group_for_buckets(slots, device)]
+    buckets = [_bucket(g) for records in joined for g in group_for_buckets(records, device)]
     return [
         [bucket for bucket in buckets if any(s % layout.pp == rank for s in bucket.stages)]
         for rank in range(layout.pp)
     ]
 
 
-def _bucket(slots: Sequence[Any]) -> PlannedBucket:
+def _bucket(records: Sequence[Any]) -> PlannedBucket:
     end = 0
-    for slot in slots:
-        end = -(-end // ALIGNMENT) * ALIGNMENT + slot.largest_size
-    first, numels = slots[0], {slot.weight.name: slot.largest_size for slot in slots}
+    for record in records:
+        end = -(-end // ALIGNMENT) * ALIGNMENT + record.largest_size
+    first, numels = records[0], {record.weight.name: record.largest_size for record in records}
     return PlannedBucket(
         numels, first.weight, first.stages, end, first.rounded_to or first.compute_dtype
     )

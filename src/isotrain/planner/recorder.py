@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import bisect
 import functools
+import itertools
 import weakref
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast
 
@@ -156,6 +157,10 @@ class _LoneJob:
     size: int
     rank: int = 0
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    service_numbers: Iterator[int] = field(default_factory=itertools.count)
+
+    def finish_serving(self) -> None:
+        """No other rank can need this one."""
 
 
 class FakeMesh(Mesh):

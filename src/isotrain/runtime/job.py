@@ -113,7 +113,7 @@ class Job:
     def finish_serving(self) -> None:
         """Stay until no rank needs this one. Every rank calls it."""
         rollcall, self._serving = self._serving, None
-        if rollcall is not None and self._is_real and self.is_current(self.device.type):
+        if rollcall and self.size > 1 and self._is_real and self.is_current(self.device.type):
             # A rank that has failed or gone needs nothing more, and is reported elsewhere.
             with contextlib.suppress(RuntimeError):
                 rollcall.serve_until_done()
