@@ -1,11 +1,12 @@
 import os
 import random
+import socket
 from pathlib import Path
 from unittest import mock
 
 import pytest
 
-from tests import simcuda
+from tests import simcuda, stores
 
 # Ranks are forked, and a fork after threaded work hangs.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -13,6 +14,10 @@ os.environ["TOKENIZERS_PARALLELISM"] = "false"
 os.environ["HF_HUB_OFFLINE"] = "1"
 # Most tests start more ranks than a machine has GPUs. `python -m tests.gpu` uses real ones.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+# A client of an object store that no test has given a server gets a port of ours that refuses it.
+_NO_STORE = socket.socket()
+_NO_STORE.bind(("127.0.0.1", 0))
+stores.use_endpoint(_NO_STORE.getsockname()[1])
 
 # The folders whose tests also run on simulated GPUs, unless they are marked `cpu`.
 SIMULATED = {

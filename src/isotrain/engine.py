@@ -367,6 +367,7 @@ class Engine:
         evaluation loss, comes back as its value over the global batch, without a gradient.
         """
         step = self._open
+        step.checkpointer.in_pause()
         gathered: T = step.view.whole(value) if step.view else step.tracker.gather(value)
         return gathered
 
@@ -445,6 +446,7 @@ class Engine:
 
     def wait_for_everyone(self) -> None:
         self.mesh.rollcall.meet("wait_for_everyone")
+        self.checkpointer.in_pause()
 
     @contextmanager
     def main_process_first(self) -> Iterator[None]:

@@ -11,6 +11,8 @@ from typing import Any
 from isotrain.errors import InputError, IsotrainWarning, suggest
 
 _COUNTS = ("dp", "replicas", "tp", "depth", "cp", "pp", "ep", "micro")
+_MOST = 2**20
+_LONGEST_TEXT = 1000
 _CHOICES = {
     "tp_mode": ("1d", "2d", "2.5d", "3d"),
     "schedule": ("gpipe", "1f1b", "interleaved", "zero-bubble"),
@@ -52,6 +54,10 @@ class Layout:
             return text
         if not isinstance(text, str):
             raise InputError(f"A layout is a Layout or text such as 'dp=2,zero=1', not {text!r}.")
+        if len(text) > _LONGEST_TEXT:
+            raise InputError(
+                f"The layout has {len(text)} characters; the limit is {_LONGEST_TEXT}."
+            )
         if text.strip().lower() == "auto":
             return cls(auto=True)
         keys = [field.name for field in dataclasses.fields(cls) if field.name != "auto"]
@@ -87,6 +93,8 @@ class Layout:
 
     def fitted(self, processes: int) -> Layout:
         """This layout with `dp` filled in, or an error if it does not fit `processes`."""
+        if processes > _MOST:
+            raise InputError(f"{processes} processes are past the limit of {_MOST}.")
         if self.auto:
             return self
         per_copy = self.model_ranks
@@ -139,6 +147,8 @@ class Layout:
             value = getattr(self, key)
             if (type(value) is not int or value < 1) and (key, value) != ("dp", None):
                 raise InputError(f"{key}={value} is not valid: give a whole number, 1 or more.")
+            if (value or 0) > _MOST:
+                raise InputError(f"{key}={value} is past the limit of {_MOST}.")
         if self.zero is not None and (type(self.zero) is not int or not 0 <= self.zero <= 3):
             raise InputError(f"zero={self.zero} is not valid: the stages are 0, 1, 2 and 3.")
         if not isinstance(self.sp, bool):
@@ -185,4 +195,4 @@ def _read_value(key: str, text: str) -> Any:
         return _FLAGS.get(text, text)
     if key in _CHOICES:
         return text.replace("_", "-")
-    return int(text) if text.isdecimal() and len(text) < 10 else text
+    return int(text) if text.isdecimal() and len(text) < 20 else text

@@ -11,7 +11,8 @@ import xxhash
 from torch import nn
 
 import isotrain
-from isotrain.formats.native import NativeReader
+from isotrain.formats.files import locate
+from isotrain.formats.native import NativeReader, folders
 from tests.harness import DEVICE, RankFailure, run_ranks
 
 RANKS, LAYOUT = 2, "dp=2,zero=3"
@@ -24,9 +25,17 @@ class Tally:
     losses: list[str] = field(default_factory=list)
 
 
-def kill_and_restart(folder, kills, seed, width):
-    """After each kill, the restart must have the unbroken run's state at the last reported save."""
-    root, journal, rng, tally = folder / "run", folder / "journal", random.Random(seed), Tally()
+def kill_and_restart(folder, kills, seed, width, root=None, env=None):
+    """After each kill, the restart must have the unbroken run's state at the last reported save.
+
+    `root` may be a URL, for a store that the variables in `env` lead to.
+    """
+    root, journal, rng, tally = (
+        root or folder / "run",
+        folder / "journal",
+        random.Random(seed),
+        Tally(),
+    )
     journal.write_text("0\n")
     for _ in range(kills):
         reported = int(journal.read_text().split()[-1])
@@ -37,7 +46,7 @@ def kill_and_restart(folder, kills, seed, width):
             "overwrite": rng.random() < 0.3,
         }
         try:
-            run_ranks(_doomed, RANKS, root, journal, reported, width, plan)
+            run_ranks(_doomed, RANKS, root, journal, reported, width, plan, env=env)
         except RankFailure as failure:
             if "Lost:" in str(failure) or "CheckpointError" in str(failure):
                 tally.losses.append(str(failure))
@@ -45,10 +54,10 @@ def kill_and_restart(folder, kills, seed, width):
                 raise
         (folder / "killed").unlink(missing_ok=True)
         tally.kills += 1
-        tally.interrupted += _has_leftovers(root)
-        for step in root.glob("step-*"):
-            tally.losses += NativeReader(step).check()
-    step, resumed = run_ranks(_resumed, RANKS, root, width)[0]
+        ((has_leftovers, damage),) = run_ranks(_survey, 1, root, env=env)
+        tally.interrupted += has_leftovers
+        tally.losses += damage
+    step, resumed = run_ranks(_resumed, RANKS, root, width, env=env)[0]
     if resumed != run_ranks(_unbroken, RANKS, step, width)[0]:
         tally.losses.append(f"step {step} is not that of the unbroken run")
     if step < int(journal.read_text().split()[-1]):
@@ -56,9 +65,11 @@ def kill_and_restart(folder, kills, seed, width):
     return tally
 
 
-def _has_leftovers(root):
-    hidden = any(path.name.startswith(".") for path in root.iterdir())
-    return hidden or any(len(list(step.iterdir())) > RANKS + 1 for step in root.glob("step-*"))
+def _survey(root):
+    """Whether a save or a deletion is half done, and the damage in all that looks finished."""
+    root = locate(root)
+    damage = [problem for step in folders.steps_in(root) for problem in NativeReader(step).check()]
+    return any(root.glob(f"step-*/{folders.MARKER}")), damage
 
 
 class _Run:

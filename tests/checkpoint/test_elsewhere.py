@@ -28,7 +28,7 @@ def test_a_version_1_checkpoint_resumes():
 def test_a_checkpoint_that_was_copied_through_the_writer_resumes(tmp_path):
     reader = open_checkpoint(VERSION_1)
     writer = NativeWriter(tmp_path, reader.contents)
-    for name in reader.tensors:
+    for name in writer.order:
         writer.write(name, reader.read(name))
     writer.finish()
 

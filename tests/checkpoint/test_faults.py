@@ -20,7 +20,8 @@ from tests.harness import assert_close, run_engine, run_ranks, weights
 
 
 def names(folder):
-    return sorted(path.name for path in folder.iterdir())
+    """Less the claim of the job that saves there."""
+    return sorted(path.name for path in folder.iterdir() if not path.name.startswith(".job-"))
 
 
 def on_main(engine, action):
@@ -80,15 +81,17 @@ def test_data_is_synced_before_it_is_visible_and_visible_before_the_old_goes(tmp
         old = engine.save_state(tmp_path)
         one_step(engine, model, optimizer)
         new, synced, fsync = tmp_path / "step-00000001", [], os.fsync
+        manifests = new / "manifest.json", old / "manifest.json"
 
         def spy(descriptor):
             fsync(descriptor)
-            synced.append((os.fstat(descriptor).st_ino, new.exists(), old.exists()))
+            synced.append((os.fstat(descriptor).st_ino, *(file.exists() for file in manifests)))
 
         os.fsync = spy
         engine.save_state(tmp_path, keep=1)
-        assert {(path.stat().st_ino, False, True) for path in [new, *new.iterdir()]} <= set(synced)
-        assert (tmp_path.stat().st_ino, True, True) in synced
+        before = {(path.stat().st_ino, False, True) for path in [tmp_path, new, *new.iterdir()]}
+        assert before <= set(synced)
+        assert (new.stat().st_ino, True, True) in synced
         assert not old.exists()
 
     run_engine(case, "dp=1")
@@ -204,7 +207,7 @@ def test_a_background_save_holds_the_state_at_the_call_while_training_goes_on(tm
             one_step(engine, model, optimizer)
             history.state[0] += 1
             history.state.append(None)
-        assert not folder.exists()
+        assert not (folder / "manifest.json").exists()
         engine.wait_for_everyone()
         # A new Engine waits for the save too.
         engine = isotrain.Engine("zero=3")
@@ -273,7 +276,7 @@ def test_bad_arguments_are_refused_on_every_rank(tmp_path):
         for arguments, message in [
             ((tmp_path, 0), "keep=0"),
             ((tmp_path / "file",), "is a file"),
-            (("s3://bucket/run",), "is a URL"),
+            (("ftp://host/run",), "is a URL"),
             (("",), "path of a folder"),
             ((tmp_path / str(engine.process_index),), "same folder"),
         ]:

@@ -30,8 +30,8 @@ def write(folder, tensors, **contents):
     folder.mkdir(parents=True, exist_ok=True)
     infos = {name: TensorInfo.of(tensor) for name, tensor in tensors.items()}
     writer = NativeWriter(folder, Contents(infos, **contents))
-    for name, tensor in tensors.items():
-        writer.write(name, tensor)
+    for name in writer.order:
+        writer.write(name, tensors[name])
     writer.finish()
     return folder
 

@@ -224,7 +224,7 @@ def test_memory_follows_the_largest_tensor_and_no_other_framework_is_imported(tm
 
 def test_a_url_is_not_taken_for_a_folder(source, ckpt, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    result = ckpt("convert", source, "s3://bucket/model", "--to", "hf")
+    result = ckpt("convert", source, "ftp://host/model", "--to", "hf")
     assert (result.code, "is a URL" in result.err) == (2, True)
     assert list(tmp_path.iterdir()) == [source]
 

@@ -136,6 +136,7 @@ def test_ranks_are_ended_when_they_do_not_stop(work, number, code):
     job = work.launch("-n", 2, "--grace", 0.2, "--no-python", "sh", "-c", shell).until("ready", 2)
     job.process.send_signal(number)
     job.ends_with(code)
+    assert ("No checkpoint was saved" in job.err and "--grace, 0.2 s" in job.err) == (code == 143)
     work.assert_nothing_is_left()
 
 
@@ -162,3 +163,16 @@ def test_a_job_listens_on_loopback_only_and_killing_its_launcher_leaves_nothing(
     assert not any("/dev/shm" in Path(f"/proc/{pid}/maps").read_text() for pid in pids)
     job.process.kill()
     work.assert_nothing_is_left()
+
+
+@pytest.mark.parametrize("leaver", [0, 1])
+def test_a_rank_that_exits_before_it_joins_is_named(work, leaver):
+    file = work.script(
+        f"""
+        import os, isotrain
+        if os.environ["RANK"] != "{leaver}":
+            isotrain.Engine()
+        """
+    )
+    job = work.launch("-n", 2, file, ISOTRAIN_TIMEOUT=1000).ends_with(1)
+    assert f"rank {leaver} exited with status 0 before it joined" in job.err

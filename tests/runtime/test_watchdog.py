@@ -203,3 +203,21 @@ def test_a_rank_that_leaves_another_inside_nccl_is_named(run_to_exit):
     codes, logs = run_to_exit(stuck_in_nccl(leave), 2, frozen_after=1)
     assert codes == [1, 0]
     assert re.search(r"rank 0: a collective at \S+:\d+\n  rank 1: exited after", logs[0])
+
+
+def test_ranks_that_are_all_stuck_are_reported_and_then_ended(run_to_exit):
+    def case():
+        mesh = Mesh(join(), Layout(dp=2))
+        until = time.process_time() + 1.5
+        while time.process_time() < until:  # Work is no hang, however long it takes.
+            pass
+        mesh.rollcall.meet("after the work")
+        os.write(2, b"worked\n")
+        time.sleep(1000)
+
+    codes, errors = run_to_exit(case, 2, slow_after=0.6, timeout=1)
+    stuck = errors[0].partition("worked")[2]
+    assert codes == [1, 1]
+    assert re.search(r"no rank has left its line:\n  rank 0: at \S+\n  rank 1: at ", stuck)
+    assert "all ranks have been stuck and idle" in stuck and "ISOTRAIN_TIMEOUT" in stuck
+    assert "all ranks have been stuck and idle" in errors[1]

@@ -7,6 +7,9 @@ import os
 from dataclasses import dataclass
 from datetime import timedelta
 
+from isotrain.formats.files import locate
+from isotrain.formats.remote import RemotePath
+
 Location = str | os.PathLike[str]
 
 
@@ -53,7 +56,9 @@ class ProjectConfiguration:
 
     def set_directories(self, project_dir: Location | None = None) -> None:
         self.project_dir = project_dir
-        self.logging_dir = self.logging_dir or project_dir
+        # Trackers append to their files, which an object store does not allow.
+        if not (project_dir and isinstance(locate(project_dir), RemotePath)):
+            self.logging_dir = self.logging_dir or project_dir
 
 
 @dataclass

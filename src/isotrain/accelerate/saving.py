@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import re
-import shutil
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -20,6 +20,7 @@ from isotrain.accelerate.unsupported import unsupported
 from isotrain.accelerate.weights import get_state_dict
 from isotrain.engine import Engine
 from isotrain.errors import InputError
+from isotrain.formats import files
 from isotrain.formats.native import folders
 from isotrain.formats.native.manifest import MANIFEST_FILE, read_manifest
 from isotrain.layout import Layout
@@ -116,7 +117,7 @@ class Checkpoints:
         if not self._project.automatic_checkpoint_naming:
             if output_dir is None:
                 raise InputError("save_state needs a folder, or automatic_checkpoint_naming=True.")
-            return Path(output_dir).expanduser()
+            return files.locate(output_dir)
         folder = self._root() / f"checkpoint_{self._project.iteration}"
         if engine.is_main_process and _is_finished(folder):
             raise InputError(
@@ -128,7 +129,7 @@ class Checkpoints:
     def _saved_folder(self, input_dir: Location | None) -> Path:
         automatic = self._project.automatic_checkpoint_naming
         if input_dir is not None:
-            folder = Path(input_dir).expanduser()
+            folder = files.locate(input_dir)
         elif not automatic:
             raise InputError("load_state needs a folder, or automatic_checkpoint_naming=True.")
         elif found := self._numbered():
@@ -144,7 +145,7 @@ class Checkpoints:
     def _root(self) -> Path:
         if self._project.project_dir is None:
             raise InputError("automatic_checkpoint_naming needs a project_dir.")
-        return Path(self._project.project_dir).expanduser() / "checkpoints"
+        return files.locate(self._project.project_dir) / "checkpoints"
 
     def _numbered(self) -> list[Path]:
         found = self._root().glob("checkpoint_*")
@@ -155,7 +156,7 @@ class Checkpoints:
         if limit := self._project.total_limit:
             earlier = [path for path in self._numbered() if _number(path) <= _number(newest)]
             for path in earlier[:-limit]:
-                shutil.rmtree(path)
+                files.remove([path])
 
 
 def _is_finished(folder: Path) -> bool:
@@ -193,16 +194,15 @@ def _save_generators(mesh: Mesh, folder: Path, step: int) -> None:
     states = pytree.map_leaves(
         lambda v: torch.tensor(v) if isinstance(v, np.ndarray) else v, states
     )
+    torch.save({"step": step, "states": states}, data := io.BytesIO())
     file = _generators_file(mesh, folder)
-    draft = file.with_suffix(".saving")
-    torch.save({"step": step, "states": states}, draft)
-    draft.replace(file)
+    files.replace_file(file, data.getvalue(), file.with_suffix(".saving"))
 
 
 def _saved_generators(mesh: Mesh, folder: Path, step: int) -> list[Any] | None:
     if not (file := _generators_file(mesh, folder)).is_file():
         return None
-    saved = torch.load(file, weights_only=True)
+    saved = torch.load(io.BytesIO(file.read_bytes()), weights_only=True)
     if saved["step"] != step or len(saved["states"]) != len(generators.all_generators(mesh.device)):
         return None
     states: list[Any] = pytree.map_tensors(Tensor.numpy, saved["states"])

@@ -1,6 +1,9 @@
 """What a save will write, and which rank writes each piece."""
 
+import copy
+import functools
 import json
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,6 +28,7 @@ from isotrain.torch_internals import tree_map_only
 
 # Smaller replicated tensors come from the main process, as they do in get_state_dict.
 _SHARED_OUT_BYTES = 2**20
+_COPIED_BYTES = 2**16
 
 
 @dataclass(frozen=True)
@@ -35,12 +39,27 @@ class Summary:
     objects: dict[str, str]
 
 
+def require_same_structure(summaries: list[Summary]) -> None:
+    for other, summary in enumerate(summaries):
+        if summary.structure != summaries[0].structure:
+            raise IsotrainError(
+                f"Ranks 0 and {other} have different models, optimizer state or registered "
+                "objects, so nothing was saved. Every rank must prepare and register the same."
+            )
+
+
 @dataclass
 class Plan:
     """This rank's part of a save. The main process's manifest also has all that is common."""
 
     manifest: Manifest
+    weights: Collection[str]
     parts: list[Part] = field(default_factory=list)
+
+    def take_parts(self) -> list[Part]:
+        """Hand them over, so that their memory goes as soon as they are written."""
+        parts, self.parts = self.parts, []
+        return parts
 
     def detach(self) -> None:
         """Copy the data to the host, so that training may go on."""
@@ -50,8 +69,8 @@ class Plan:
         buffer = torch.empty(sum(sizes), dtype=torch.uint8, device="cpu")
         copies = []
         for (name, offset, box), room in zip(self.parts, buffer.split(sizes), strict=False):
-            copy = room[: box.nbytes].view(box.dtype).view(box.shape)
-            copies.append((name, offset, copy.copy_(box)))
+            place = room[: box.nbytes].view(box.dtype).view(box.shape)
+            copies.append((name, offset, place.copy_(box)))
         self.parts = copies
 
 
@@ -59,7 +78,7 @@ class Capture:
     """The live state of a run under its stored names. It copies no tensor."""
 
     def __init__(self, run: Run, step: int) -> None:
-        self._run = run
+        self._run, self.step = run, step
         self._tensors: dict[str, Tensor] = {}
         self._values: dict[str, Any] = {}
         self._objects = run.objects()
@@ -72,29 +91,57 @@ class Capture:
                 for i, optimizer in enumerate(run.optimizers)
             ],
         )
+        self._buffers = {id(buffer) for model in run.models for buffer in model.module.buffers()}
+        self._of_models = [key for model in self._training.models for key in model.values()]
         for name, parameter in run.loose_parameters(weights):
-            self._keep(name, parameter)
+            self._of_models.append(self._keep(name, parameter))
         self._configs = _config_files(run.models[0].module, weights[0]) if weights else {}
         self._states = {name: entry.object.state_dict() for name, entry in self._objects.items()}
+
+    @functools.cached_property
+    def summary(self) -> Summary:
         digests = {name: self._digest(name, state) for name, state in self._states.items()}
         structure = [(name, str(TensorInfo.of(tensor))) for name, tensor in self._tensors.items()]
         text = json.dumps([structure, list(self._values), list(digests)])
-        self.summary = Summary(xxhash.xxh3_64_hexdigest(text.encode()), digests)
+        return Summary(xxhash.xxh3_64_hexdigest(text.encode()), digests)
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        """All that is the same on the ranks that hold it, or should be."""
+        return self._tensors
+
+    def is_buffer(self, name: str) -> bool:
+        return id(self._tensors[name]) in self._buffers
+
+    def set_aside(self) -> list[Tensor]:
+        """Copy the objects' states, but for large tensors. Returns those, and the models'."""
+        shared = [self._tensors[key] for key in dict.fromkeys(self._of_models)]
+        seen: list[Tensor] = []
+        copies: dict[int, Any] = {}
+
+        def note(place: str, tensor: Tensor) -> str:
+            seen.append(tensor)  # Keeps its id from being used again.
+            if isinstance(tensor, Sharded) or _dense(place, tensor).nbytes > _COPIED_BYTES:
+                shared.append(copies.setdefault(id(tensor), tensor))
+            else:
+                copies[id(tensor)] = tensor.detach().clone()
+            return place
+
+        encode(self._states, "", note)
+        self._states = copy.deepcopy(self._states, copies)
+        return shared
 
     def split_tensors(self) -> list[str]:
         """The tensors of which this process holds only a part."""
         return [name for name, tensor in self._tensors.items() if not is_whole_here(tensor)]
 
-    def plan(self, summaries: list[Summary], index: int) -> Plan:
-        """The plan of the rank `index` among those that gave `summaries`."""
-        for other, summary in enumerate(summaries):
-            if summary.structure != summaries[0].structure:
-                raise IsotrainError(
-                    f"Ranks 0 and {other} have different models, optimizer state or registered "
-                    "objects, so nothing was saved. Every rank must prepare and register the same."
-                )
+    def plan(self, summaries: list[Summary], index: int, of_main: Collection[str]) -> Plan:
+        """The plan of the rank `index` among those that gave `summaries`.
+
+        The ranks have different versions of the tensors `of_main`.
+        """
         mesh = self._run.mesh
-        plan = Plan(Manifest())
+        plan = Plan(Manifest(), {key for key in self._of_models if not self.is_buffer(key)})
         if index == 0:
             plan.manifest = Manifest(
                 layout=str(mesh.layout),
@@ -104,13 +151,14 @@ class Capture:
                 training=self._training,
                 side_files=self._configs,
             )
-        plan.parts = self._share(index, len(summaries))
+        plan.parts = self._share(index, len(summaries), of_main)
         for name, entry in self._objects.items():
             digests = [summary.objects[name] for summary in summaries]
             self._plan_object(plan, name, entry, digests, index)
+        plan.parts.sort(key=lambda part: -part[2].itemsize)  # The order of a data file.
         return plan
 
-    def _share(self, index: int, ranks: int) -> list[Part]:
+    def _share(self, index: int, ranks: int, of_main: Collection[str]) -> list[Part]:
         """Sharded data is written by its owner, and replicated data is dealt out evenly."""
         parts, loads = [], [0] * ranks
         for name, tensor in self._tensors.items():
@@ -118,7 +166,8 @@ class Capture:
                 if isinstance(tensor, Sharded):
                     ours = ranks == 1 or tensor.spec.owned
                 else:
-                    writer = loads.index(min(loads)) if tensor.nbytes >= _SHARED_OUT_BYTES else 0
+                    is_dealt = tensor.nbytes >= _SHARED_OUT_BYTES and name not in of_main
+                    writer = loads.index(min(loads)) if is_dealt else 0
                     loads[writer] += box.nbytes
                     ours = writer == index
                 if ours:

@@ -1,22 +1,25 @@
 """A model's weights on their way out: whole tensors, and Hugging Face folders."""
 
 import functools
+import itertools
 import os
 import re
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from isotrain.checkpoint import adapters, pretrained
+from isotrain.checkpoint import adapters, pretrained, replicas
 from isotrain.checkpoint.agreement import on_main, together
-from isotrain.checkpoint.parts import tied_names
+from isotrain.checkpoint.parts import tied_names, trained
 from isotrain.checkpoint.provenance import Rewrite, dry_run, stand_ins
 from isotrain.errors import InputError
+from isotrain.formats import files
 from isotrain.formats.base import Contents, TensorInfo
 from isotrain.formats.huggingface import (
     INDEX_FILE,
@@ -24,13 +27,24 @@ from isotrain.formats.huggingface import (
     SINGLE_FILE,
     HuggingFaceWriter,
 )
-from isotrain.formats.staging import local_path, sync
+from isotrain.formats.remote import RemotePath
+from isotrain.formats.safetensors_file import in_file_order
+from isotrain.formats.staging import begin_staging, move_in
 from isotrain.runtime.mesh import Mesh
 from isotrain.sharding.sharded import Sharded
 from isotrain.sharding.state import ModelState
 
 _STAGING = ".saving-model"
-_SHARD = re.compile(r"model-\d+-of-\d+\.safetensors")
+_SHARD = re.compile(r"model-\d+-of-\d+(-[0-9a-f]{8})?\.safetensors")
+
+
+@dataclass
+class _Staging:
+    """The main process writes into `folder`, but for the files that it has `sent` straight on."""
+
+    destination: Path
+    folder: Path
+    sent: list[Path] = field(default_factory=list)
 
 
 def whole_state_dict(model: ModelState, mesh: Mesh) -> dict[str, Tensor]:
@@ -55,8 +69,10 @@ def save_model(
 ) -> None:
     """Write what `save_pretrained` would, gathering one tensor at a time. Other files stay."""
     mesh.rollcall.meet("save_model")
-    folder = local_path(directory)
+    folder = files.locate(directory)
     module, tensors = model.module, model.tensors()
+    if drifted := replicas.differences(trained(model), mesh.host_world):
+        raise replicas.drift_error(drifted, mesh.phase.step, ", so the model was not saved")
     with _staged(folder, mesh) as staging:
         if adapters.has_adapters(module):
             _write_adapters(module, tensors, mesh, staging)
@@ -69,31 +85,35 @@ def _whole(tensor: Tensor) -> Tensor:
 
 
 def _write_weights(
-    module: Any, tensors: Mapping[str, Tensor], mesh: Mesh, folder: Path, max_shard_bytes: int
+    module: Any, tensors: Mapping[str, Tensor], mesh: Mesh, staging: _Staging, max_shard_bytes: int
 ) -> None:
     rewrite: Rewrite = dict
     if pretrained.is_pretrained(module):
         tensors = pretrained.without_implied(module, tensors)
         rewrite = functools.partial(pretrained.as_stored, module)
     stored = dry_run(rewrite, tensors)
-    batches: dict[tuple[str, ...], list[str]] = {}
+    by_sources: dict[tuple[str, ...], list[str]] = {}
     for name, (_, sources, _) in stored.items():
-        batches.setdefault(sources, []).append(name)
-    infos = {name: TensorInfo.of(stored[name][0]) for names in batches.values() for name in names}
-    gathered = ({name: _whole(tensors[name]) for name in sources} for sources in batches)
+        by_sources.setdefault(sources, []).append(name)
+    infos = {name: TensorInfo.of(stored[name][0]) for each in by_sources.values() for name in each}
+    runs = itertools.groupby(in_file_order(infos), key=lambda name: stored[name][1])
+    batches = [(sources, list(names)) for sources, names in runs]
+    gathered = ({name: _whole(tensors[name]) for name in sources} for sources, _ in batches)
 
     def write() -> None:
         configs = pretrained.config_files(module, tensors.values())
         contents = Contents(infos, files={name: text.encode() for name, text in configs.items()})
-        writer = HuggingFaceWriter(folder, contents, max_shard_bytes)
-        for names, sources in zip(batches.values(), gathered, strict=True):
+        store = staging.destination if isinstance(staging.destination, RemotePath) else None
+        writer = HuggingFaceWriter(staging.folder, contents, max_shard_bytes, store)
+        staging.sent += writer.sent
+        for (_, names), sources in zip(batches, gathered, strict=True):
             converted = rewrite(sources) if any(stored[name][2] for name in names) else {}
             for name in names:
                 _, origin, computed = stored[name]
                 writer.write(name, converted[name] if computed else sources[origin[0]])
         writer.finish()
         if pretrained.is_pretrained(module) and module.is_remote_code():
-            _write_code(module, folder)
+            _write_code(module, staging.folder)
 
     def take_part() -> None:
         try:
@@ -104,7 +124,7 @@ def _write_weights(
             for _ in gathered:
                 pass
 
-    together(mesh.host_world, f"Saving the model in {folder.parent}", take_part)
+    together(mesh.host_world, f"Saving the model in {staging.destination}", take_part)
 
 
 def _write_code(module: Any, folder: Path) -> None:
@@ -114,8 +134,10 @@ def _write_code(module: Any, folder: Path) -> None:
     custom_object_save(module.config, folder)
 
 
-def _write_adapters(module: Any, tensors: Mapping[str, Tensor], mesh: Mesh, folder: Path) -> None:
-    doing, main = f"Saving the adapters in {folder.parent}", mesh.job.rank == 0
+def _write_adapters(
+    module: Any, tensors: Mapping[str, Tensor], mesh: Mesh, staging: _Staging
+) -> None:
+    doing, main = f"Saving the adapters in {staging.destination}", mesh.job.rank == 0
     names = together(mesh.host_world, doing, lambda: adapters.adapter_sources(module, tensors))[0]
     state = stand_ins(tensors) | {
         name: _whole(tensors[name]).to("cpu", copy=True) for name in names
@@ -124,54 +146,44 @@ def _write_adapters(module: Any, tensors: Mapping[str, Tensor], mesh: Mesh, fold
     # Every rank calls peft, which runs the prompt encoder if there is one.
     def write() -> None:
         with tempfile.TemporaryDirectory() as unused:
-            target = str(folder) if main else unused
+            target = str(staging.folder) if main else unused
             module.save_pretrained(target, is_main_process=main, state_dict=state)
 
     together(mesh.host_world, doing, write)
 
 
 @contextmanager
-def _staged(folder: Path, mesh: Mesh) -> Iterator[Path]:
-    """Yields a hidden folder of the main process, whose files move into `folder` on success."""
-    staging, doing = folder / _STAGING, f"Saving the model in {folder}"
+def _staged(folder: Path, mesh: Mesh) -> Iterator[_Staging]:
+    """The files move into `folder` on success."""
+    doing = f"Saving the model in {folder}"
 
-    def begin() -> None:
-        if folder.exists() and not folder.is_dir():
+    def begin() -> Path:
+        if folder.is_file():
             raise InputError(f"{folder} is a file. Give save_model a folder.")
-        shutil.rmtree(staging, ignore_errors=True)
-        staging.mkdir(parents=True)
+        return begin_staging(folder / _STAGING)
 
-    def publish() -> None:
-        try:
-            _publish(staging, folder)
-        finally:
-            shutil.rmtree(staging, ignore_errors=True)
-
-    on_main(mesh.host_world, doing, begin)
+    staging = _Staging(folder, on_main(mesh.host_world, doing, begin))
     try:
         yield staging
+        on_main(mesh.host_world, doing, lambda: _publish(staging))
     except BaseException:
         if mesh.job.rank == 0:
-            shutil.rmtree(staging, ignore_errors=True)
+            shutil.rmtree(staging.folder, ignore_errors=True)
         raise
-    on_main(mesh.host_world, doing, publish)
 
 
-def _publish(staging: Path, folder: Path) -> None:
+def _publish(staging: _Staging) -> None:
     """Move the files in so that, at any moment, a reader finds one save's weights or none."""
-    files = [path.relative_to(staging) for path in staging.rglob("*") if path.is_file()]
+    folder = staging.destination
     if (folder / "README.md").exists():
-        files = [file for file in files if file.name != "README.md"]
-    for file in files:
-        sync(staging / file)
-    names = {str(file) for file in files}
-    has_weights = not names.isdisjoint((SINGLE_FILE, INDEX_FILE))
-    if has_weights:
-        (folder / INDEX_FILE).unlink(missing_ok=True)
-    for file in sorted(files, key=lambda file: file.name in (SINGLE_FILE, INDEX_FILE)):
-        (folder / file).parent.mkdir(exist_ok=True)
-        (staging / file).replace(folder / file)
-    for path in folder.iterdir() if has_weights else ():
-        if path.name not in names and (path.name == SINGLE_FILE or _SHARD.fullmatch(path.name)):
-            path.unlink()
-    sync(folder)
+        for file in staging.folder.rglob("README.md"):
+            file.unlink()
+    has_weights = any((staging.folder / name).exists() for name in (SINGLE_FILE, INDEX_FILE))
+    withdrawn = [folder / INDEX_FILE] if has_weights and not staging.sent else []
+    new = {*staging.sent, *move_in(staging.folder, folder, withdrawn)}
+    if has_weights or staging.sent:
+        old = sorted(set(files.children(folder)) - new)
+        files.remove(path for path in old if path.name in (SINGLE_FILE, INDEX_FILE))
+        files.remove(path for path in old if _SHARD.fullmatch(path.name))
+        files.sync(folder)
+    shutil.rmtree(staging.folder, ignore_errors=True)

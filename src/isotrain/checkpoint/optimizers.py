@@ -1,5 +1,6 @@
 """Restoring an optimizer, whose state is stored by parameter name."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from isotrain.checkpoint.agreement import listing
 from isotrain.checkpoint.source import Source
 from isotrain.formats.base import TensorInfo
+from isotrain.formats.boxes import Box, box_at, full_box
 from isotrain.formats.native.manifest import Optimizer
 from isotrain.sharding.state import OptimizerState, shared_state
 
@@ -42,6 +44,19 @@ class OptimizerRestore:
             {key: self._value(tree) for key, tree in group.settings.items()}
             for group in stored.groups
         ]
+
+    def needed(self) -> Iterator[tuple[str, Box]]:
+        """What `load` will read."""
+        tensors = self._source.manifest.tensors
+        for name, slots in self._stored.state.items():
+            for slot, key in slots.items():
+                if key not in tensors:
+                    self._value(self._source.manifest.values[key])
+                elif spread := self._live.spread_of(self._names[name], slot, tensors[key].shape):
+                    local = torch.empty(spread.stop - spread.start, device="meta")
+                    yield from ((key, box_at(at, box.shape)) for at, box in spread.boxes(local))
+                else:
+                    yield key, full_box(tensors[key].shape)
 
     def load(self) -> None:
         for group, settings in zip(self._live.optimizer.param_groups, self._settings, strict=False):

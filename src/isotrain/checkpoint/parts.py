@@ -1,5 +1,6 @@
 """The parts of a tensor that this rank holds, whether it is sharded or plain."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 
 import torch
@@ -8,7 +9,7 @@ from torch.autograd.graph import increment_version
 
 from isotrain.errors import InputError
 from isotrain.formats.base import TensorInfo
-from isotrain.formats.boxes import Offset
+from isotrain.formats.boxes import Box, Offset, box_at
 from isotrain.formats.native.cutting import bounded
 from isotrain.sharding.sharded import Sharded, local_elements
 from isotrain.sharding.state import ModelState
@@ -45,6 +46,28 @@ def live_tensors(model: ModelState) -> dict[str, Tensor]:
                 "would not reach the model. Have it return the model's own tensors."
             )
     return tensors
+
+
+def trained(model: ModelState) -> dict[str, Tensor]:
+    """The model's tensors less its buffers, each under one name."""
+    tensors, buffers = model.tensors(), {id(buffer) for buffer in model.module.buffers()}
+    firsts = {names[0]: tensors[names[0]] for names in tied_names(tensors)}
+    return {name: t for name, t in firsts.items() if isinstance(t, Tensor) and id(t) not in buffers}
+
+
+def boxes_of(name: str, tensor: Tensor) -> Iterator[tuple[str, Box]]:
+    """What `fill` will read."""
+    return ((name, box_at(offset, box.shape)) for offset, box in held_boxes(tensor))
+
+
+def is_finite(box: Tensor) -> bool:
+    if box.is_complex():
+        box = torch.view_as_real(box.resolve_conj())
+    if not box.is_floating_point():
+        return True
+    # A NaN spreads to both ends, and they need no tensor of flags.
+    ends = torch.aminmax(box.float() if box.itemsize == 1 else box)
+    return all(math.isfinite(end.item()) for end in ends)
 
 
 def _memory(tensor: Tensor) -> object:

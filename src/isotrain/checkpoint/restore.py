@@ -2,17 +2,19 @@
 
 import copy
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
 
 from isotrain.checkpoint.agreement import listing
 from isotrain.checkpoint.optimizers import OptimizerRestore
-from isotrain.checkpoint.parts import fits, holds_alike, live_tensors, tied_names
+from isotrain.checkpoint.parts import boxes_of, fits, holds_alike, live_tensors, tied_names
 from isotrain.checkpoint.run import GENERATORS, Registered, Run
 from isotrain.checkpoint.source import Source, sharded_tensors
 from isotrain.errors import InputError
 from isotrain.formats.base import KeyPath, TensorInfo, numbered
+from isotrain.formats.boxes import Box
 from isotrain.formats.native.manifest import Training, of_rank
 from isotrain.formats.tree import branches, unflatten
 
@@ -24,7 +26,7 @@ class Restore:
     """Making one changes nothing. `notes` says where the run will differ from the saved one."""
 
     def __init__(self, run: Run, source: Source) -> None:
-        self._run, self._source = run, source
+        self._run, self.source = run, source
         self._manifest = source.manifest
         self.notes = list(source.notes)
         self._targets: list[tuple[str, Tensor]] = []
@@ -57,6 +59,13 @@ class Restore:
                 "Prepare the same objects as the run that saved it, or use load_weights."
             )
         self._states = self._read_objects()
+        source.fetch(self._needed())
+
+    def _needed(self) -> Iterator[tuple[str, Box]]:
+        for key, tensor in self._targets:
+            yield from boxes_of(key, tensor)
+        for optimizer in self._optimizers:
+            yield from optimizer.needed()
 
     def load_objects(self) -> None:
         """Objects go first: unlike tensors, they may still refuse their state."""
@@ -66,7 +75,7 @@ class Restore:
 
     def load_tensors(self) -> None:
         for key, tensor in self._targets:
-            self._source.fill(key, tensor)
+            self.source.fill(key, tensor)
         for optimizer in self._optimizers:
             optimizer.load()
 
@@ -114,11 +123,11 @@ class Restore:
     def _are_tied(self, keys: list[str], tensor: Tensor) -> bool:
         """Other formats store a tied tensor once for each name, so there the values decide."""
         first, *others = dict.fromkeys(keys)
-        if not others or not self._source.converted:
+        if not others or not self.source.converted:
             return not others
         if not all(fits(self._manifest.tensors[key].info, tensor) for key in others):
             return False
-        return all(holds_alike(tensor, self._source.read_into, first, key) for key in others)
+        return all(holds_alike(tensor, self.source.read_into, first, key) for key in others)
 
     def _read_objects(self) -> dict[str, tuple[Registered, Any]]:
         objects, values = self._run.objects(), self._manifest.values
@@ -132,7 +141,7 @@ class Restore:
                 own, sharded = of_rank(name, rank), {}
                 if name != GENERATORS and self._has_tensors(name):
                     sharded = sharded_tensors(name, entry.object.state_dict())
-                state = self._source.value(values[own], self._run.mesh.device, sharded)
+                state = self.source.value(values[own], self._run.mesh.device, sharded)
                 states[name] = entry, state
             elif name not in values and name in flattened:
                 live = entry.object.state_dict()
@@ -150,7 +159,7 @@ class Restore:
     def _rebuilt(self, name: str, leaves: dict[KeyPath, Any], live: Any) -> Any:
         """The state that `leaves` make up. Flattening loses types, which `live` supplies."""
         if () in leaves or any(str(path[0]).startswith("$") for path in leaves):
-            return self._source.value(unflatten(leaves), self._run.mesh.device, {})
+            return self.source.value(unflatten(leaves), self._run.mesh.device, {})
         below = branches(leaves)
         if all(isinstance(key, int) for key in below):
             known = dict(enumerate(live)) if isinstance(live, list | tuple) else {}

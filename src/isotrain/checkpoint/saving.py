@@ -6,53 +6,79 @@ import os
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 
 from isotrain.checkpoint.agreement import on_main, together
 from isotrain.checkpoint.capture import Plan
-from isotrain.errors import IsotrainError
-from isotrain.formats.native.folders import Draft
+from isotrain.checkpoint.claims import Claim
+from isotrain.checkpoint.parts import is_finite
+from isotrain.errors import IsotrainError, PeerError
+from isotrain.formats.native.folders import Draft, tidy
 from isotrain.formats.native.manifest import DataFile, Manifest, Piece
-from isotrain.formats.native.pieces import DataWriter
-from isotrain.formats.staging import sync
+from isotrain.formats.native.pieces import DataWriter, Part
+from isotrain.formats.remote import RemotePath
+from isotrain.formats.stores import persistently
 from isotrain.runtime.group import Group
 
 _log = logging.getLogger(__name__)
 
 _THREAD = "isotrain-save"
 
-_Written = tuple[Manifest, tuple[DataFile, list[tuple[str, Piece]]] | None]
+_Written = tuple[Manifest, tuple[DataFile, list[tuple[str, Piece]]] | None, bool]
 
 
-def write(plan: Plan, draft: Draft, group: Group, afterwards: Callable[[], None]) -> None:
-    """Each rank writes its pieces; then the main process commits, and calls `afterwards`."""
-    doing = f"Saving {draft.destination}"
+def write(
+    plan: Plan, draft: Draft, group: Group, claim: Claim, afterwards: Callable[[bool], None]
+) -> None:
+    """Each rank writes its pieces. Then the main process commits, and calls `afterwards`.
 
-    def write_own() -> _Written:
-        parts, plan.parts = plan.parts, []
+    That is told whether the weights are finite.
+    """
+    doing = f"Saving {draft.folder}"
+    is_ours_to_tidy = group.index == 0
+
+    @persistently
+    def write_own(parts: list[Part]) -> _Written:
         draft.folder.mkdir(parents=True, exist_ok=True)
         if not parts:
-            return plan.manifest, None
-        writer = DataWriter(draft.data_file(group.index), parts)
-        writer.write(parts)
-        sync(draft.data_file(group.index))
-        return plan.manifest, writer.finish()
+            return plan.manifest, None, True
+        writer, finite = DataWriter(draft.data_file(group.index), parts), True
+        for name, offset, box in parts:
+            box = box.cpu()
+            finite = finite and (name not in plan.weights or is_finite(box))
+            writer.write([(name, offset, box)])
+        return plan.manifest, writer.finish(durably=True), finite
 
     def commit() -> None:
+        nonlocal is_ours_to_tidy
         manifest = written[0][0]
-        for own, data in written:
+        for own, data, _ in written:
             manifest.tensors |= own.tensors
             manifest.values |= own.values
             if data is not None:
                 manifest.add(*data)
-        draft.commit(manifest)
-        afterwards()
+        assert manifest.training is not None
+        manifest.training.finite = all(finite for *_, finite in written)
+        claim.hold()
+        encoded = draft.prepare(manifest)
+        # A request that failed may yet reach the store, and must then find its data there.
+        is_ours_to_tidy = not isinstance(draft.folder, RemotePath)
+        draft.commit(encoded)
+        tidy(draft.folder)
+        afterwards(manifest.training.finite)
 
     try:
-        written = together(group, doing, write_own)
+        written = together(group, doing, lambda: write_own(plan.take_parts()))
         on_main(group, doing, commit)
+    except PeerError:
+        raise
     except IsotrainError:
         # Every rank is here, so none is still writing. Any other error leaves that in doubt.
-        together(group, doing, draft.abandon)
+        if is_ours_to_tidy:
+            with suppress(IsotrainError, OSError):
+                claim.hold()
+                tidy(draft.folder)
+        group.barrier()
         raise
 
 

@@ -1,9 +1,9 @@
 """Finding the checkpoint that a load means, and making sure that it is whole."""
 
-import functools
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,13 +12,16 @@ from isotrain.checkpoint.agreement import listing, on_each, on_main
 from isotrain.checkpoint.parts import ReadInto, fill
 from isotrain.errors import InputError
 from isotrain.formats import CheckpointError, NoCheckpoint, open_checkpoint
+from isotrain.formats.boxes import Box
 from isotrain.formats.native import folders
 from isotrain.formats.native.manifest import MANIFEST_FILE, Manifest, read_manifest
-from isotrain.formats.native.pieces import DataReader
+from isotrain.formats.native.pieces import open_data
 from isotrain.formats.native.values import decode, encode
 from isotrain.formats.native.writer import describe
 from isotrain.runtime.group import Group
 from isotrain.sharding.sharded import Sharded
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,8 @@ class Source:
     manifest: Manifest
     read_into: ReadInto
     notes: tuple[str, ...] = ()
+    # Downloads and checks what will be read, where that is not done yet.
+    fetch: Callable[[Iterable[tuple[str, Box]]], None] = lambda boxes: None
 
     @property
     def converted(self) -> bool:
@@ -74,24 +79,29 @@ def sharded_tensors(name: str, state: Any) -> dict[str, Sharded]:
 
 
 @dataclass(frozen=True)
-class Found:
-    source: Source | None
+class Found(Generic[T]):
+    opened: T | None
     is_root: bool
     damaged: dict[Path, CheckpointError]
 
 
-def find(path: Path, group: Group) -> Found:
-    """The checkpoint at `path`, or the newest whole one under it; no source if there never was."""
-    doing = f"Loading {path}"
-    kind, steps = on_main(group, doing, lambda: _survey(path))
+def find(path: Path, group: Group, begin: Callable[[Source], T]) -> Found[T]:
+    """`begin` of the checkpoint at `path`, or of the newest whole one under it, if there ever was.
+
+    `begin` changes nothing, and may be the first to see damage.
+    """
+
+    def attempt(opener: Callable[[Path, Group], Source], folder: Path) -> T:
+        source = on_each(group, f"Loading {folder}", lambda: opener(folder, group))
+        return on_each(group, f"Loading {folder}", lambda: begin(source))
+
+    kind, steps = on_main(group, f"Loading {path}", lambda: _survey(path))
     if kind != "root":
-        opener = _open_native if kind == "native" else _open_foreign
-        return Found(on_each(group, doing, lambda: opener(path, group)), False, {})
+        return Found(attempt(_open_native if kind == "native" else _open_foreign, path), False, {})
     damaged: dict[Path, CheckpointError] = {}
     for folder in steps:
         try:
-            source = on_each(group, doing, functools.partial(_open_native, folder, group))
-            return Found(source, True, damaged)
+            return Found(attempt(_open_native, folder), True, damaged)
         except CheckpointError as error:
             damaged[folder] = error
     if damaged:
@@ -126,10 +136,9 @@ def _open_native(folder: Path, group: Group) -> Source:
         raise InputError(
             f"{folder / MANIFEST_FILE} describes only weights. Use load_weights, not load_state."
         )
-    data = DataReader(folder, manifest)
-    for error in data.damage(group.index, group.size):
-        raise error
-    return Source(folder, manifest, functools.partial(data.read_into, verify=False))
+    data = open_data(folder, manifest)
+    data.check_share(group.index, group.size)
+    return Source(folder, manifest, data.read_into, fetch=data.fetch)
 
 
 def _open_foreign(path: Path, group: Group) -> Source:

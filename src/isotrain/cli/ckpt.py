@@ -34,7 +34,7 @@ def _import_torch_quickly() -> None:
         gc.enable()
 
 
-Checkpoint = Annotated[str, typer.Argument(help="A folder, a file or a Hub name.")]
+Checkpoint = Annotated[str, typer.Argument(help="A folder, a file, a URL or a Hub name.")]
 WeightsOnly = Annotated[
     bool, typer.Option("--weights-only", help="Take only the model of a training checkpoint.")
 ]
@@ -140,7 +140,7 @@ def diff(
 @app.command()
 def convert(
     source: Checkpoint,
-    destination: Annotated[str, typer.Argument(help="The folder to make.")],
+    destination: Annotated[str, typer.Argument(help="The folder to make, or its URL.")],
     to: Annotated[str, typer.Option(metavar="FORMAT", help="isotrain, hf, orbax, mlc or dcp.")],
     select: Annotated[
         list[str] | None, typer.Option(metavar="GLOB", help="Keep only these names. Repeatable.")
@@ -164,7 +164,8 @@ def convert(
         typer.Option(metavar="FILE", help="Names, one a line, for an optimizer that has none."),
     ] = None,
     like: Annotated[
-        Path | None, typer.Option(help="orbax: lay Adam's state out as this checkpoint does.")
+        str | None,
+        typer.Option(help="orbax: lay Adam's state out as this checkpoint does."),
     ] = None,
     quantize: Annotated[
         str | None,

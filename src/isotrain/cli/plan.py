@@ -13,12 +13,14 @@ import typer
 from isotrain import environment
 from isotrain.cli.output import AsJson, print_json
 from isotrain.errors import InputError, IsotrainError, suggest
+from isotrain.layout import Layout
 
 if TYPE_CHECKING:
     from isotrain.cli.sources import ModelSource
     from isotrain.planner.report import PlanReport
 
 _MOST_PROCESSES, _MOST_ROWS, _MOST_TOKENS, _MOST_SHOWN = 1 << 16, 1 << 20, 1 << 20, 100
+_MOST_ROWS_EACH, _MOST_SPLIT, _MOST_MICRO_BATCHES = 1 << 16, 1 << 10, 1 << 12
 _MEASURED_STEPS = 5
 _OPTIMIZERS = ("adamw", "adam", "sgd", "momentum")
 
@@ -56,12 +58,15 @@ def plan(
         raise InputError(f"--optimizer {optimizer} is not valid. {suggest(optimizer, _OPTIMIZERS)}")
     if html is not None and (html.is_dir() or not html.parent.is_dir()):
         raise InputError(f"Cannot write {html}: name a file in a folder that exists.")
+    asked = [Layout.parse(text).resolve(processes) for text in layouts or ()]
+    if any(layout.auto for layout in asked):
+        raise InputError("Without --layout, plan searches all layouts. Leave --layout auto out.")
+    _check_limits(batch, processes, asked)
 
     # Collecting garbage among torch's and transformers' modules would take seconds in all.
     gc.set_threshold(100_000, 50, 100)
     from isotrain.cli.sources import ModelSource
     from isotrain.config import Precision
-    from isotrain.layout import Layout
     from isotrain.planner import calibration, search
     from isotrain.planner import hardware as machines
     from isotrain.planner.cost import CostModel
@@ -70,9 +75,6 @@ def plan(
     from isotrain.units import parse_size
 
     limit = None if memory is None else parse_size(memory)
-    asked = [Layout.parse(text).resolve(processes) for text in layouts or ()]
-    if any(layout.auto for layout in asked):
-        raise InputError("Without --layout, plan searches all layouts. Leave --layout auto out.")
     numbers = Precision.parse(precision) if precision else None
     machine = machines.find(hardware) if hardware else None
     source = ModelSource(model)
@@ -104,6 +106,22 @@ def plan(
         report = _measured(report, source, measure)
     _show(report, html, as_json)
     raise typer.Exit(0 if ranking.fits else 1)
+
+
+def _check_limits(batch: int, processes: int, asked: list[Layout]) -> None:
+    """Tracing takes time and memory in proportion to these."""
+    data_ranks = min((layout.dp or 1 for layout in asked), default=processes)
+    if (rows := -(-batch // data_ranks)) > _MOST_ROWS_EACH:
+        raise InputError(
+            f"--batch {batch} gives a rank {rows} rows, and plan's limit is {_MOST_ROWS_EACH}. Use "
+            "more data-parallel processes, or plan one step of an accumulation."
+        )
+    for layout in asked:
+        if layout.tp * layout.cp > _MOST_SPLIT or layout.micro > _MOST_MICRO_BATCHES:
+            raise InputError(
+                f"The layout '{layout}' is past plan's limits: {_MOST_SPLIT} for tp × cp, and "
+                f"{_MOST_MICRO_BATCHES} for micro."
+            )
 
 
 def _measured(report: PlanReport, source: ModelSource, count: int) -> PlanReport:

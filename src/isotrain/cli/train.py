@@ -31,11 +31,15 @@ def train(
     ] = False,
 ) -> None:
     """Train the model that a recipe describes, or resume it."""
-    from isotrain.trainer.recipe import checks, job, schema
+    from isotrain.trainer.recipe import document
 
     flags = {"processes": processes, "layout": layout, "precision": precision, "stop_at": max_steps}
     given = [f"{key}={value}" for key, value in flags.items() if value is not None]
-    wanted = schema.read_recipe(recipe, [*(settings or ()), *given])
+    # Before torch is imported, so that a file past a limit is refused at once.
+    root = document.read_document(recipe, [*(settings or ()), *given])
+    from isotrain.trainer.recipe import checks, job, schema
+
+    wanted = schema.recipe_in(root, recipe)
     if folder is not None:
         wanted = dataclasses.replace(wanted, folder=folder.expanduser().resolve())
     resolved = checks.checked(wanted)

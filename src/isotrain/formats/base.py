@@ -192,15 +192,17 @@ class View(Reader):
 
 
 class Writer(ABC):
-    """Fills an existing folder: `write` each tensor in the order of `contents`, then `finish`.
+    """Fills an existing folder: `write` each tensor in `order`, then `finish`.
 
     A writer keeps no tensor. Making the folder appear atomically is the job of `staged_folder`.
     """
 
-    def __init__(self, folder: Path, contents: Contents) -> None:
+    def __init__(self, folder: Path, contents: Contents, order: list[str] | None = None) -> None:
         self.folder = folder
         self.contents = contents
-        self._expected = iter(contents.tensors.items())
+        self.order = order or list(contents.tensors)
+        self.sent: list[Path] = []  # The files that go straight to a store.
+        self._expected = ((name, contents.tensors[name]) for name in self.order)
 
     def write(self, name: str, tensor: torch.Tensor) -> None:
         expected, found = next(self._expected, None), (name, TensorInfo.of(tensor))

@@ -1,5 +1,6 @@
 """Hugging Face model folders: safetensors, in one file or in shards with an index."""
 
+import secrets
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -7,7 +8,9 @@ from pathlib import Path
 import torch
 
 from isotrain.formats.base import CheckpointError, Contents, TensorInfo, Writer
-from isotrain.formats.safetensors_file import SafetensorsFile, SafetensorsWriter
+from isotrain.formats.files import NewFile
+from isotrain.formats.raw import as_bytes
+from isotrain.formats.safetensors_file import SafetensorsFile, encode_header, in_file_order
 from isotrain.formats.side_files import find_side_files, json_bytes, write_side_files
 from isotrain.formats.tree import Lazy, Tree, TreeReader
 from isotrain.formats.untrusted import inside, read_json
@@ -67,32 +70,53 @@ class HuggingFaceReader(TreeReader):
 
 
 class HuggingFaceWriter(Writer):
-    """Writes every tensor of `contents`, and its side files, as `save_pretrained` lays them out."""
+    """Writes every tensor of `contents`, and its side files, as `save_pretrained` lays them out.
+
+    With `store`, the weights go straight there. Shards then leave those of an older save alone.
+    """
 
     def __init__(
-        self, folder: Path, contents: Contents, max_shard_bytes: int = MAX_SHARD_BYTES
+        self,
+        folder: Path,
+        contents: Contents,
+        max_shard_bytes: int = MAX_SHARD_BYTES,
+        store: Path | None = None,
     ) -> None:
-        super().__init__(folder, contents)
+        super().__init__(folder, contents, in_file_order(contents.tensors))
         shards: list[dict[str, TensorInfo]] = [{}]
         filled = 0
-        for name, info in contents.tensors.items():
+        for name in self.order:
+            info = contents.tensors[name]
             if shards[-1] and filled + info.nbytes > max_shard_bytes:
                 shards.append({})
                 filled = 0
             shards[-1][name] = info
             filled += info.nbytes
         self._sharded = len(shards) > 1
-        self._files: dict[str, SafetensorsWriter] = {}
-        for number, shard in enumerate(shards, start=1):
-            numbered = f"model-{number:05}-of-{len(shards):05}.safetensors"
-            path = folder / (numbered if self._sharded else SINGLE_FILE)
-            self._files |= dict.fromkeys(shard, SafetensorsWriter(path, shard))
+        suffix = f"-of-{len(shards):05}"
+        if store is not None and any(store.glob(f"model-*{suffix}.safetensors")):
+            suffix += f"-{secrets.token_hex(4)}"
+        names = [f"model-{n + 1:05}{suffix}.safetensors" for n in range(len(shards))]
+        paths = [(store or folder) / name for name in (names if self._sharded else [SINGLE_FILE])]
+        self.sent = paths if store else []
+        self._files = list(zip(paths, map(encode_header, shards), shards, strict=True))
+        self._unopened = iter(self._files)
+        self._open_next()
+
+    def _open_next(self) -> None:
+        path, header, self._shard = next(self._unopened)
+        self._file = NewFile(path, len(header) + sum(info.nbytes for info in self._shard.values()))
+        self._file.write(header)
 
     def _write(self, name: str, tensor: torch.Tensor) -> None:
-        self._files[name].write(name, tensor)
+        if name not in self._shard:
+            self._file.close(durably=False)
+            self._open_next()
+        self._file.write(as_bytes(tensor))
 
     def _finish(self) -> None:
         write_side_files(self.folder, self.contents.files)
+        self._file.close(durably=False)
         if self._sharded:
             infos = self.contents.tensors.values()
             index = {
@@ -100,6 +124,6 @@ class HuggingFaceWriter(Writer):
                     "total_parameters": sum(info.numel for info in infos),
                     "total_size": sum(info.nbytes for info in infos),
                 },
-                "weight_map": {name: file.path.name for name, file in self._files.items()},
+                "weight_map": {name: path.name for path, _, shard in self._files for name in shard},
             }
             (self.folder / INDEX_FILE).write_bytes(json_bytes(index))

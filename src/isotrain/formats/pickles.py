@@ -5,7 +5,6 @@ Nothing that a pickle names is imported or called. Each allowed name becomes a f
 """
 
 import io
-import mmap
 import pickle
 import pickletools
 from collections.abc import Container
@@ -66,7 +65,7 @@ class _Unpickler(pickle.Unpickler):
         return _StorageReference(*pid)
 
 
-def load_pickle(stream: io.BytesIO | mmap.mmap, allowed: Container[str], file: Path) -> Any:
+def load_pickle(stream: io.BytesIO | io.RawIOBase, allowed: Container[str], file: Path) -> Any:
     """Reads the next pickle of `stream` into plain values and records."""
     start = stream.tell()
     try:

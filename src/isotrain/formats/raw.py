@@ -9,6 +9,7 @@ import torch
 
 from isotrain.formats.base import CheckpointError, TensorInfo
 from isotrain.formats.boxes import Box, box_shape
+from isotrain.formats.remote import RemotePath
 from isotrain.formats.untrusted import reading
 
 _MIN_MAPPED_BYTES = 2**16  # A mapping holds a file descriptor, and reading less is quicker.
@@ -27,9 +28,9 @@ def map_bytes(file: Path, offset: int, length: int, *, all_needed: bool = True) 
     Mapping each tensor apart, rather than the file once, keeps resident memory flat.
     """
     start = offset - offset % mmap.ALLOCATIONGRANULARITY
-    with reading(file), file.open("rb") as stream:
+    with reading(file), file.open("rb", buffering=0) as stream:
         try:
-            if length < _MIN_MAPPED_BYTES:
+            if length < _MIN_MAPPED_BYTES or isinstance(file, RemotePath):
                 stream.seek(offset)
                 if stream.readinto(data := bytearray(length)) < length:
                     raise ValueError

@@ -10,6 +10,8 @@ from isotrain.formats.base import TensorInfo, dtype_name
 from isotrain.formats.boxes import Box, box_shape, full_box
 from isotrain.formats.tree import Lazy, tiled
 
+_MOST_UNSTACKED = 2**16
+
 
 def transpose(source: Lazy, axes: Sequence[int]) -> Lazy:
     shape = source.info.shape
@@ -65,6 +67,8 @@ def unstack(source: Lazy, axis: int) -> list[Lazy]:
     shape = source.info.shape
     axis = _axis(axis, len(shape))
     info = TensorInfo(shape[:axis] + shape[axis + 1 :], source.info.dtype)
+    if shape[axis] > _MOST_UNSTACKED:
+        raise InputError(f"it would make {shape[axis]} tensors; the limit is {_MOST_UNSTACKED}")
 
     def layer(index: int) -> Lazy:
         place = slice(index, index + 1)

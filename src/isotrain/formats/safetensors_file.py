@@ -1,4 +1,4 @@
-"""One safetensors file, read by box and written a tensor at a time.
+"""One safetensors file, read by box, and the header from which to write one a tensor at a time.
 
 The safetensors library writes only from a dict of all tensors and maps a whole file to read it,
 so neither direction would have bounded memory. The tests hold this module to that library.
@@ -14,7 +14,7 @@ import torch
 from isotrain.errors import InputError
 from isotrain.formats.base import CheckpointError, TensorInfo
 from isotrain.formats.boxes import Box
-from isotrain.formats.raw import as_bytes, read_box
+from isotrain.formats.raw import read_box
 from isotrain.formats.untrusted import claimed_tensor, file_size, parse_json, reading, require_size
 
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
@@ -93,34 +93,22 @@ class SafetensorsFile:
         return read_box(self.path, self._offsets[name], self.tensors[name], box)
 
 
-def encode_header(tensors: Mapping[str, TensorInfo]) -> tuple[bytes, dict[str, int]]:
-    """A file's first bytes, and where in the file each tensor then starts."""
+def in_file_order(tensors: Mapping[str, TensorInfo]) -> list[str]:
+    """The widest dtype first keeps every tensor aligned, since the format allows no padding."""
+    return sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize)
+
+
+def encode_header(tensors: Mapping[str, TensorInfo]) -> bytes:
+    """The first bytes of a file in which the tensors follow in this order."""
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    starts, end = {}, 0
-    # Widest dtype first keeps every tensor aligned, since the format allows no padding.
-    for name, info in sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize):
+    end = 0
+    for name, info in tensors.items():
         if info.dtype not in _CODES or name == "__metadata__":
             raise InputError(f"safetensors cannot hold {name!r}, {info}.")
-        span = [end, end + info.nbytes]
+        span = [end, end := end + info.nbytes]
         code, shape = _CODES[info.dtype], info.shape
         shape = (*shape[:-1], 2 * math.prod(shape[-1:])) if code == "F4" else shape
         header[name] = {"dtype": code, "shape": shape, "data_offsets": span}
-        starts[name], end = span
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    prefix = len(text).to_bytes(8, "little") + text
-    return prefix, {name: len(prefix) + start for name, start in starts.items()}
-
-
-class SafetensorsWriter:
-    """Writes the header at once, then the announced tensors in any order. It does not sync."""
-
-    def __init__(self, path: Path, tensors: Mapping[str, TensorInfo]) -> None:
-        self.path = path
-        header, self._offsets = encode_header(tensors)
-        path.write_bytes(header)
-
-    def write(self, name: str, tensor: torch.Tensor) -> None:
-        with self.path.open("r+b") as stream:
-            stream.seek(self._offsets[name])
-            stream.write(as_bytes(tensor))
+    return len(text).to_bytes(8, "little") + text

@@ -1,7 +1,6 @@
 """The config and tokenizer files that travel with a model's weights."""
 
 import json
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -35,7 +34,7 @@ def write_side_files(folder: Path, files: Mapping[str, Path | bytes]) -> None:
             (folder / name).write_bytes(source)
         else:
             file_size(source)  # Tokenizers are often left as git-lfs pointers.
-            shutil.copyfile(source, folder / name)
+            (folder / name).write_bytes(source.read_bytes())
 
 
 def side_json(files: Mapping[str, Path | bytes], name: str) -> dict[str, Any]:

@@ -4,7 +4,6 @@
 """
 
 import io
-import mmap
 import struct
 import zipfile
 import zlib
@@ -15,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from isotrain.errors import IsotrainError
 from isotrain.formats.base import CheckpointError
 from isotrain.formats.boxes import Box, box_shape
 from isotrain.formats.pickles import MALFORMED, Record, load_pickle
@@ -73,16 +73,12 @@ def load_archive(file: Path, offset: int = 0, length: int | None = None) -> Any:
     try:
         with file.open("rb") as stream:
             stream.seek(offset)
-            if stream.read(2) == b"PK":
-                root, storages = _open_zip(_Window(stream, offset, length), offset, file)
-            else:
-                with mmap.mmap(stream.fileno(), offset + length, access=mmap.ACCESS_READ) as data:
-                    data.seek(offset)
-                    root, storages = _open_legacy(data, file)
+            opener = _open_zip if stream.read(2) == b"PK" else _open_legacy
+            root, storages = opener(_Window(stream, offset, length), offset, file)
         if any(s.offset + s.nbytes > offset + length for s in storages.values()):
             raise CheckpointError(file, "is cut short: its tensors end after it does.")
         return _Decoder(file, storages).decode(root)
-    except CheckpointError:
+    except IsotrainError:
         raise
     except (*MALFORMED, zipfile.BadZipFile, struct.error, OSError, EOFError, RuntimeError) as error:
         raise CheckpointError(file, f"is not a whole torch.save archive: {error}.") from None
@@ -136,7 +132,7 @@ def _open_zip(window: _Window, offset: int, file: Path) -> tuple[Any, dict[str, 
     return load_pickle(io.BytesIO(read("data.pkl")), _ALLOWED, file), storages
 
 
-def _open_legacy(data: mmap.mmap, file: Path) -> tuple[Any, dict[str, _Storage]]:
+def _open_legacy(data: _Window, offset: int, file: Path) -> tuple[Any, dict[str, _Storage]]:
     """Before torch 1.6: five pickles, then each storage after its length in elements."""
     if load_pickle(data, _ALLOWED, file) != _LEGACY_MAGIC:
         raise ValueError("it is some other pickle")
@@ -146,7 +142,7 @@ def _open_legacy(data: mmap.mmap, file: Path) -> tuple[Any, dict[str, _Storage]]
     storages = {}
     for key in keys:
         nbytes = int.from_bytes(data.read(8), "little") * survey.itemsizes[key]
-        storages[key] = _Storage(data.tell(), nbytes)
+        storages[key] = _Storage(offset + data.tell(), nbytes)
         data.seek(nbytes, io.SEEK_CUR)
     return root, storages
 

@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from isotrain.errors import InputError, IsotrainError, suggest
+from isotrain.formats.files import locate
+from isotrain.formats.remote import RemotePath
 
 if TYPE_CHECKING:
     from isotrain.engine import Engine
@@ -62,9 +64,11 @@ class Run:
 
     def path(self, name: str | Path, hook: Hook) -> Path:
         """A place for a hook's output: `name` in the run's folder, unless it is absolute."""
-        if self.folder is None and not Path(name).is_absolute():
+        place = locate(name)
+        is_whole = place.is_absolute() or isinstance(place, RemotePath)
+        if self.folder is None and not is_whole:
             raise InputError(f"The {type(hook).__name__} hook needs a folder: Trainer(folder=...).")
-        return (self.folder or Path()) / name
+        return place if is_whole else (self.folder or Path()) / place
 
 
 class Hook:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from isotrain.checkpoint.agreement import on_main
+from isotrain.formats.files import locate
 from isotrain.hooks.base import Run, Window
 
 if TYPE_CHECKING:
@@ -35,8 +36,8 @@ def profile(engine: Engine, path: str | Path, **options: Any) -> Iterator[torch.
     def write() -> None:
         texts = (zlib.decompress(trace).decode(errors="replace") for trace in traces)
         events = list(_merged(json.loads(text, strict=False) for text in texts))
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
-        Path(path).write_text(json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}))
+        locate(path).parent.mkdir(parents=True, exist_ok=True)
+        locate(path).write_text(json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}))
 
     on_main(engine.mesh.host_world, f"Writing the profile {path}", write)
 

@@ -49,7 +49,7 @@ def run(
             if outcome.kind == "done":
                 return
             if caught:
-                raise _interruption(caught[0], ranks.trouble)
+                raise _interruption(caught[0], ranks, grace)
             # A change of hosts is no failure, as long as enough of them remain.
             is_free = outcome.kind == "grown" or (
                 outcome.kind in ("lost", "left") and placement.hosts > hosts.fewest
@@ -109,13 +109,20 @@ def _supervise(
             return outcome
 
 
-def _interruption(number: int, trouble: AttemptOutcome | None) -> BaseException:
+def _interruption(number: int, ranks: Ranks, grace: float) -> BaseException:
     if number == signal.SIGINT:
         return KeyboardInterrupt()
-    message = f"Stopped by {signal.Signals(number).name}."
+    message, trouble = f"Stopped by {signal.Signals(number).name}.", ranks.trouble
     # A save that failed must not pass for a clean stop.
     if trouble is not None and "Traceback" in trouble.message and not trouble.is_echo:
         return JobFailed(f"{message} Then {trouble.message}", trouble.rank)
+    if not ranks.have_saved:
+        message += " No checkpoint was saved for it: " + (
+            "the ranks ended without one. A script saves once it has given save_state or "
+            "load_state a root."
+            if ranks.have_ended
+            else f"the ranks had not finished one within --grace, {grace:g} s."
+        )
     return JobFailed(message, exit_code=128 + number)
 
 

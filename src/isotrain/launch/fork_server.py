@@ -24,6 +24,8 @@ from isotrain.launch import events, rank
 from isotrain.runtime import host
 
 TICK = 0.02
+# By then, most jobs whose rank has exited are over.
+_NOTE_AFTER = 0.5
 # Every optimizer imports torch._dynamo, which takes as long as torch itself.
 _PRELOADED = ("torch", "torch._dynamo", "isotrain.engine")
 _DIE_WITH_PARENT = 1  # PR_SET_PDEATHSIG
@@ -132,6 +134,14 @@ def _serve_store(listener: int) -> None:
     threading.Event().wait()
 
 
+def _note_exit(number: int) -> None:
+    time.sleep(_NOTE_AFTER)
+    from isotrain.runtime import meeting
+
+    with contextlib.suppress(RuntimeError):
+        meeting.note_exit(number)
+
+
 def _watch(pids: dict[int, int], log: int, agent: int) -> None:
     """Record exits and freezes, until the agent has gone."""
     seen_running = dict.fromkeys(pids, 0.0)
@@ -143,6 +153,9 @@ def _watch(pids: dict[int, int], log: int, agent: int) -> None:
             if ended:
                 del seen_running[pid]
                 events.record(log, "exited", rank=pids[pid], code=os.waitstatus_to_exitcode(status))
+                # Any other status ends the job.
+                if status == 0:
+                    threading.Thread(target=_note_exit, args=(pids[pid],), daemon=True).start()
         if (now := clock.now()) > next_look:
             next_look = now + 10 * TICK
             for pid, seen in seen_running.items():

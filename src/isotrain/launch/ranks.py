@@ -73,6 +73,11 @@ class Ranks:
         return len(self._exited) == self._count or self._fork_server.returncode is not None
 
     @property
+    def have_saved(self) -> bool:
+        """Whether a rank has ended as it does once its state is saved for SIGTERM."""
+        return any(trouble.kind == "preempted" for trouble in self._troubles)
+
+    @property
     def are_tidying_up(self) -> bool:
         """Whether a rank that has reported a failure is still running its exit handlers."""
         return bool(self._reported - self._exited)

@@ -14,6 +14,7 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset
 
 from isotrain.batch.tracker import RowTracker
+from isotrain.checkpoint import Checkpointer
 from isotrain.errors import InputError
 from isotrain.loading.sources import Indexed, Item, Start, Streamed
 from isotrain.rng import generators
@@ -27,8 +28,9 @@ class Training(Protocol):
 
     tracker: RowTracker
     phase: Phase
+    checkpointer: Checkpointer
 
-    def between_steps(self) -> None: ...
+    def between_steps(self) -> bool: ...
 
     def next_batch(self, source: object, rows: Any, batch: BatchShard) -> Any: ...
 
@@ -85,7 +87,8 @@ class PreparedLoader(DataLoader[Any]):
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         # A sampler draws when it is opened, or else for its first batch: both states are kept.
         with without_modes():
-            self._training.between_steps()
+            if self._training.between_steps():
+                self._training.checkpointer.pause(may_be_edited=True)
             if self._loaded is None:
                 this = _Pass({**self._own_state(), "opened": generators.get_states(self._host)})
                 items = self._source.epoch(Start(passing=lambda: self._noting(this, "first")))
@@ -103,8 +106,10 @@ class PreparedLoader(DataLoader[Any]):
         try:
             while True:
                 with without_modes():
-                    self._training.between_steps()
+                    has_step_ended = self._training.between_steps()
                     if (item := next(items, None)) is None:
+                        if has_step_ended:
+                            self._training.checkpointer.pause(may_be_edited=False)
                         break
                     rows, shard, this.order = item
                     rows, self.rows = self._training.next_batch(items, rows, shard), shard.total

@@ -62,7 +62,7 @@ class Step:
         self.pipeline = Pipeline(tracker, self.store) if self.store and layout.pp > 1 else None
         self.models: list[ParallelModel] = []
         self.optimizers: list[ParallelOptimizer] = []
-        self._checkpointer = checkpointer
+        self.checkpointer = checkpointer
         self._owner = self.pipeline or LossOwner()
         self._host_model = self.mesh.along("control", *self.mesh.model_axes, host=True)
         self._closure_losses: list[Tensor] | None = None
@@ -84,11 +84,14 @@ class Step:
 
     # 1. The batch.
 
-    def between_steps(self) -> None:
-        """Before a batch is fetched, the state is whole: the place to save on SIGTERM."""
-        if self.phase.latest == "update":
-            self.phase.latest = None
-            self._checkpointer.at_step_boundary(self.phase.step)
+    def between_steps(self) -> bool:
+        """Before a batch is fetched: the place to save on SIGTERM. True if a step ends here."""
+        if self.phase.latest != "update":
+            self.checkpointer.in_pause()
+            return False
+        self.phase.latest = None
+        self.checkpointer.at_step_boundary(self.phase.step)
+        return True
 
     def next_batch(self, source: object, rows: Any, batch: BatchShard) -> Any:
         """This rank's shard of a loader's batch, on the device, with its row states."""
@@ -100,7 +103,7 @@ class Step:
         return rows
 
     def _begin_without_loader(self) -> None:
-        if not self.tracker.loaded:
+        if not self.tracker.loaded and self.phase.latest == "update":
             self.between_steps()
 
     # 2. The forward pass. `apply.py` lists what runs around each block.
@@ -339,6 +342,7 @@ class Step:
         self.phase.step += optimizer is self.optimizers[0]
         self.phase.latest = "update"
         self.phase.edits += 1
+        self.checkpointer.after_update(optimizer is self.optimizers[0])
 
 
 def _backward_arguments(

@@ -27,6 +27,7 @@ Loss = Callable[[nn.Module, Any], Tensor]
 
 _PEEKED_BATCHES = 3
 _PEEK_SECONDS = 120
+_MOST_TOKENS = 2**27
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,8 @@ class Sample:
             # Images stay one row in memory, however many are asked for.
             if x.is_floating_point():
                 return x[:1].clone().expand(rows, *x.shape[1:])
+            if (count := rows * x[0].numel()) > _MOST_TOKENS:
+                raise InputError(f"A pass has {count} tokens, and the limit is {_MOST_TOKENS}.")
             return x[torch.arange(rows) % own]
 
         return pytree.map_tensors(resized, self.batch)

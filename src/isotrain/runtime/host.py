@@ -47,6 +47,12 @@ def is_stopped(pid: int) -> bool:
     return _read(f"/proc/{pid}/stat").rpartition(") ")[2].startswith("T")
 
 
+def start_of(pid: int | str) -> str:
+    """When a living process began, which tells it from a later one with its id. Else empty."""
+    fields = _read(f"/proc/{pid}/stat").rpartition(") ")[2].split()
+    return fields[19] if fields and fields[0] not in "ZX" else ""
+
+
 def frozen_after() -> float:
     """Seconds for which a process may be stopped, or a host silent, before the job is ended."""
     return environment.seconds("frozen_after", 15)

@@ -20,6 +20,9 @@ from isotrain.environment import Membership, variable
 from isotrain.errors import InputError, IsotrainError
 from isotrain.runtime import host
 
+_EXITED = "isotrain/exited"
+_NOTE_SECONDS = 60.0
+
 
 def rendezvous_address(member: Membership) -> tuple[str, int]:
     """The address and the port of the job's store."""
@@ -124,6 +127,8 @@ def _call_roll(store: dist.Store, member: Membership, timeout: float) -> str:
     keys = {rank: f"{name}/here/{rank}" for rank in range(1, member.size)}
     while not store.check([*keys.values()]):
         absent = next((rank for rank, key in keys.items() if not store.check([key])), 0)
+        if has_left := _departure(store):
+            raise has_left
         patience.pause(f"rank {absent} to join the job")
     store.set(f"{name}/present", b" ".join(store.multi_get([*keys.values()])).decode())
     return name
@@ -132,12 +137,30 @@ def _call_roll(store: dist.Store, member: Membership, timeout: float) -> str:
 def _answer(store: dist.Store, member: Membership, timeout: float) -> str:
     word, patience = secrets.token_hex(4), _Patience(timeout, quiet=member.rank > 1)
     while True:
+        has_left = _departure(store)
         if store.check(["isotrain/latest"]):
             name = store.get("isotrain/latest").decode()
             store.set(f"{name}/here/{member.rank}", word)
             if store.check([f"{name}/present"]) and word.encode() in store.get(f"{name}/present"):
                 return name
+        if has_left is not None:
+            raise has_left
         patience.pause("rank 0 and the others to join the job")
+
+
+def note_exit(rank: int) -> None:
+    """For the launcher: tell any ranks that still wait for `rank` to join that it never will."""
+    address, port = meeting_point(Membership())
+    connect_store(address, port, _NOTE_SECONDS).set(_EXITED, str(rank))
+
+
+def _departure(store: dist.Store) -> IsotrainError | None:
+    if not store.check([_EXITED]):
+        return None
+    return IsotrainError(
+        f"rank {store.get(_EXITED).decode()} exited with status 0 before it joined the job, so the "
+        "others cannot start. Every rank must make the Engine; let them all exit, or none."
+    )
 
 
 class _Patience:

@@ -28,6 +28,9 @@ T = TypeVar("T")
 # Time for the main thread to raise an error of its own, before the process is ended for it.
 _LAST_WORDS = 3.0
 _LISTED = 8
+_LONGER = "To wait longer, pass Engine(timeout=SECONDS) or set ISOTRAIN_TIMEOUT."
+# A process that takes less than this share of a core only waits.
+_IDLE_SHARE = 0.05
 
 
 @dataclass
@@ -38,6 +41,9 @@ class Peer:
     pid: int
     line: str = "an unknown line"
     waited: float = 0.0
+    # Seconds at this line with no word to another rank, and how many of the last were idle.
+    stood: float = 0.0
+    idled: float = 0.0
     heard_at: float = 0.0
     farewell: str | None = None
 
@@ -48,6 +54,23 @@ class _Queued(NamedTuple):
     since: float
     ranks: Sequence[int]
     is_done: Callable[[], bool]
+
+
+class _Standstill:
+    """How long this process has been in one place, and how long idle there."""
+
+    def __init__(self) -> None:
+        self._place: object = None
+        self._since = self._idle_since = self._used = 0.0
+
+    def at(self, place: object, now: float) -> tuple[float, float]:
+        used = time.process_time() - time.thread_time()  # Less the watchdog's own thread.
+        if place != self._place:
+            self._place, self._since = place, now
+        # One second in addition, so that a library's threads may wake now and then.
+        if self._since == now or used - self._used > _IDLE_SHARE * (1 + now - self._idle_since):
+            self._idle_since, self._used = now, used
+        return now - self._since, now - self._idle_since
 
 
 class Watchdog:
@@ -72,6 +95,9 @@ class Watchdog:
         self._waits: dict[int, float] = {}
         self._queued: dict[object, _Queued] = {}
         self._clock = 0.0
+        self._watched = 0
+        self._standstill = _Standstill()
+        self._stuck_reported = False
         self._slow: str | None = None
         self._slow_reported = self._has_left = False
         self._verdict: str | None = None
@@ -95,6 +121,7 @@ class Watchdog:
                 "sharded weights and optimizer state before closing it."
             )
         thread = threading.get_ident()
+        self._watched += 1
         self._waits[thread] = start = time.monotonic()
         try:
             return wait(*arguments)
@@ -149,8 +176,7 @@ class Watchdog:
 
     def _timed_out(self, seconds: float, cause: object) -> str:
         return (
-            f"rank {self._rank} timed out after {seconds:.0f} s. {self._slow or cause}\n"
-            "To wait longer, pass Engine(timeout=SECONDS) or set ISOTRAIN_TIMEOUT."
+            f"rank {self._rank} timed out after {seconds:.0f} s. {self._slow or cause}\n{_LONGER}"
         )
 
     def _departure(self, ranks: Sequence[int], line: str) -> str | None:
@@ -231,14 +257,17 @@ class Watchdog:
                 self._slow = message["slow"]
             else:
                 peer.line, peer.waited = message["line"], message["waited"]
+                peer.stood, peer.idled = message["stood"], message["idled"]
 
     def _report(self) -> None:
         own, now = self._peers[self._rank], time.monotonic()
         own.waited = now - min([*self._waits.copy().values(), *self._stuck_on_device(now), now])
         own.line = main_thread_line()
+        own.stood, own.idled = self._standstill.at((own.line, self._watched), self._clock)
         if self._rank > 0:
-            self._tell(line=own.line, waited=own.waited)
+            self._tell(line=own.line, waited=own.waited, stood=own.stood, idled=own.idled)
             return
+        self._look_for_standstill()
         present = [(rank, peer) for rank, peer in enumerate(self._peers) if not peer.farewell]
         longest = max(peer.waited for _, peer in present)
         self._slow = None
@@ -252,6 +281,24 @@ class Watchdog:
             _say(f"after {longest:.0f} s of a possible {self.timeout:g}, {self._slow}")
         self._slow_reported = is_long
         self._tell(slow=self._slow)
+
+    def _look_for_standstill(self) -> None:
+        """No rank waits for another, and none moves: as when the data's storage stops answering."""
+        peers = self._peers
+        if any(peer.farewell or peer.waited > self._tick for peer in peers):
+            return
+        stood, idled = min(peer.stood for peer in peers), min(peer.idled for peer in peers)
+        was_reported, self._stuck_reported = self._stuck_reported, stood > self._slow_after
+        if idled > self.timeout:
+            _say(verdict := f"all ranks have been stuck and idle for {idled:.0f} s:{self._lines()}")
+            _say(_LONGER)
+            self._condemn(verdict, 0)
+            os._exit(1)
+        if self._stuck_reported and not was_reported:
+            _say(f"for {stood:.0f} s no rank has left its line:{self._lines()}")
+
+    def _lines(self) -> str:
+        return _listing((rank, f"at {peer.line}") for rank, peer in enumerate(self._peers))
 
     def _look_for_frozen(self) -> None:
         for rank, seen in self._seen_running.items():

@@ -8,6 +8,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from isotrain.sharding.spread import Spread
+
 
 class ModelState(Protocol):
     """A prepared model."""
@@ -47,6 +49,10 @@ class OptimizerState(Protocol):
 
     def clear(self) -> None:
         """Forget the state of every parameter."""
+        ...
+
+    def spread_of(self, name: str, key: str, shape: Sequence[int]) -> Spread | None:
+        """How `allocate` would spread an entry; None if it is whole on every rank."""
         ...
 
     def allocate(self, name: str, key: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:

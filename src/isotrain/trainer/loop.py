@@ -17,6 +17,8 @@ from torch.utils.data import DataLoader
 
 from isotrain.engine import Engine
 from isotrain.errors import InputError
+from isotrain.formats.files import locate
+from isotrain.formats.remote import RemotePath
 from isotrain.hooks import (
     EarlyStopping,
     Log,
@@ -70,9 +72,9 @@ class Trainer:
             raise InputError(f"clip_norm={clip_norm} is not valid: give a number above 0, or None.")
         if isinstance(optimizer, LBFGS):
             raise InputError("LBFGS needs a closure, which a Trainer lacks. Write the loop itself.")
-        folder = None if folder is None else Path(folder).expanduser().absolute()
+        folder = None if folder is None else locate(folder).absolute()
         self.hooks = _arranged(hooks, scheduler, default_hooks, saves=folder is not None)
-        self.engine = engine or Engine(log_dir=folder)
+        self.engine = engine or Engine(log_dir=None if isinstance(folder, RemotePath) else folder)
         self.model, self.optimizer, self._clip_norm = model, optimizer, clip_norm
         self.run = Run(self.engine, model, optimizer, folder, self.forward)
         self._objective = Objective(loss, shift_labels)

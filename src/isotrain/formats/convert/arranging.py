@@ -9,13 +9,13 @@ from isotrain.errors import InputError
 from isotrain.formats import hub, reshaping
 from isotrain.formats.base import Reader, dtype_name
 from isotrain.formats.convert.options import CAST_DTYPES, Options
+from isotrain.formats.files import locate
 from isotrain.formats.orbax import optax
 from isotrain.formats.orbax.writer import is_storable
 from isotrain.formats.recognition import open_checkpoint
 from isotrain.formats.rules.apply import apply_to_training, apply_to_tree
 from isotrain.formats.rules.schema import Rule
 from isotrain.formats.side_files import find_side_files, json_bytes, side_json
-from isotrain.formats.staging import local_path
 from isotrain.formats.training import TrainingState, aliases, stored_names
 from isotrain.formats.tree import Tree
 from isotrain.text import encoding_of
@@ -76,7 +76,7 @@ def _is_selected(name: str, pattern: str) -> bool:
 
 
 def _side_files_of(model: str) -> dict[str, Path | bytes]:
-    path = local_path(model)
+    path = locate(model)
     if path.is_file():
         return {"config.json": path}
     if not path.exists() and hub.is_hub_name(model):
@@ -132,7 +132,9 @@ def _lay_out(
     return state.to_tree()
 
 
-def _for_optax(state: TrainingState, source: Path, like: Path | None, notes: list[str]) -> Tree:
+def _for_optax(
+    state: TrainingState, source: Path, like: str | Path | None, notes: list[str]
+) -> Tree:
     if like is None:
         return optax.to_optax(state, optax.own_layout(state, source), Tree(), notes)
     template = Tree.of(open_checkpoint(like))

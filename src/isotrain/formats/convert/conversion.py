@@ -1,7 +1,6 @@
 """One conversion, from its checks to its report."""
 
 import os
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,6 +13,7 @@ from isotrain.formats.base import Contents, Progress, Writer
 from isotrain.formats.convert import arranging
 from isotrain.formats.convert.options import Options
 from isotrain.formats.dcp import DcpWriter
+from isotrain.formats.files import files_under, locate
 from isotrain.formats.huggingface import MAX_SHARD_BYTES, HuggingFaceWriter
 from isotrain.formats.mlc.cache import TensorCacheWriter
 from isotrain.formats.mlc.export import Export
@@ -21,8 +21,9 @@ from isotrain.formats.mlc.quantization import SCHEMES
 from isotrain.formats.native import NativeWriter
 from isotrain.formats.orbax.writer import OrbaxWriter
 from isotrain.formats.recognition import open_checkpoint
+from isotrain.formats.remote import RemotePath
 from isotrain.formats.rules.schema import load_rules
-from isotrain.formats.staging import is_occupied, local_path, staged_folder
+from isotrain.formats.staging import is_occupied, staged_folder
 from isotrain.formats.tree import Lazy
 
 _MIN_BUFFER_BYTES = 2**26
@@ -45,9 +46,9 @@ def convert(
     options: Options,
     progress: Progress = lambda done, total: None,
 ) -> Report:
-    destination = local_path(destination)
+    destination = locate(destination)
     try:
-        _refuse_loss(destination, [local_path(source), *options.inputs], options.force)
+        _refuse_loss(destination, [locate(source), *options.inputs], options.force)
         rules = [rule for name in options.rules for rule in load_rules(name)]
         reader = open_checkpoint(source)
         # A root or a Hub name stands for a folder that is only now known.
@@ -71,10 +72,13 @@ def convert(
     if export:
         sizes["BitsPerParam"] = 8 * total / export.parameter_count
     try:
-        with staged_folder(destination, replace=options.force) as folder:
-            writer = _writer(folder, contents, options, sizes)
-            _pump(tree.tensors, writer, progress)
-            written = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+        with staged_folder(destination, replace=options.force) as (folder, kept):
+            store = destination if isinstance(destination, RemotePath) else None
+            writer = _writer(folder, store, contents, options, sizes)
+            tensors = tree.tensors
+            _pump({name: tensors[name] for name in writer.order}, writer, progress)
+            kept += writer.sent
+        written = sum(file.stat().st_size for file in files_under(destination))
     except OSError as error:
         raise IsotrainError(f"{destination} was not written: {error}") from None
     report = Report(reader.format, len(contents.tensors), source_bytes, written, notes=notes)
@@ -88,7 +92,7 @@ def convert(
 
 
 def _refuse_loss(destination: Path, inputs: list[str | Path], force: bool) -> None:
-    precious = [("source", Path(given).expanduser()) for given in inputs]
+    precious = [("source", locate(given)) for given in inputs]
     for what, path in [*precious, ("current folder", Path()), ("home folder", Path.home())]:
         if path.exists() and path.resolve().is_relative_to(destination.resolve()):
             raise InputError(f"{destination} holds the {what}. Choose a new folder.")
@@ -98,17 +102,18 @@ def _refuse_loss(destination: Path, inputs: list[str | Path], force: bool) -> No
         raise InputError(f"{destination} already exists. Choose another name, or use --force.")
 
 
-def _writer(folder: Path, contents: Contents, options: Options, sizes: dict[str, float]) -> Writer:
+def _writer(
+    folder: Path, store: Path | None, contents: Contents, options: Options, sizes: dict[str, float]
+) -> Writer:
     if options.to == "hf":
-        return HuggingFaceWriter(folder, contents, options.max_shard_bytes or MAX_SHARD_BYTES)
+        return HuggingFaceWriter(
+            folder, contents, options.max_shard_bytes or MAX_SHARD_BYTES, store
+        )
+    if options.to == "isotrain":
+        return NativeWriter(folder, contents, store)
     if options.to == "mlc":
         return TensorCacheWriter(folder, contents, options.encoding or "raw", sizes)
-    writers: dict[str, Callable[[Path, Contents], Writer]] = {
-        "isotrain": NativeWriter,
-        "orbax": OrbaxWriter,
-        "dcp": DcpWriter,
-    }
-    return writers[options.to](folder, contents)
+    return (OrbaxWriter if options.to == "orbax" else DcpWriter)(folder, contents)
 
 
 def _pump(tensors: dict[str, Lazy], writer: Writer, progress: Progress) -> None:

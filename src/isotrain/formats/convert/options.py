@@ -36,7 +36,7 @@ class Options:
     model: int | None = None
     param_order: Path | None = None
     config_from: str | None = None
-    like: Path | None = None
+    like: str | Path | None = None
     quantize: str | None = None
     encoding: str | None = None
     max_shard_bytes: int | None = None

@@ -82,6 +82,7 @@ class Optimizer(BaseModel):
 
 class Training(BaseModel):
     step: int | None = None
+    finite: bool | None = None
     models: list[dict[str, str]] = []
     optimizers: list[Optimizer] = []
 

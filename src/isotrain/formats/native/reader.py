@@ -9,7 +9,7 @@ from isotrain.formats.base import CheckpointError, Contents, OptimizerState, Rea
 from isotrain.formats.boxes import Box, box_shape
 from isotrain.formats.native.folders import is_checkpoint, steps_in
 from isotrain.formats.native.manifest import MANIFEST_FILE, VERSION, Manifest, read_manifest
-from isotrain.formats.native.pieces import DataReader
+from isotrain.formats.native.pieces import open_data
 from isotrain.formats.native.values import decode_plain
 from isotrain.formats.side_files import find_side_files
 
@@ -23,7 +23,7 @@ class NativeReader(Reader):
         self._steps = [] if is_checkpoint(path) else steps_in(path)
         folder = self._steps[0] if self._steps else path
         self._manifest = read_manifest(folder)
-        self._data = DataReader(folder, self._manifest)
+        self._data = open_data(folder, self._manifest)
         try:
             super().__init__(folder, _contents(folder, self._manifest))
         except (TypeError, ValueError, KeyError, RecursionError) as error:

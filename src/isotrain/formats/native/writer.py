@@ -1,12 +1,13 @@
 """A checkpoint written by one process, behind the common writer interface."""
 
+import secrets
 from pathlib import Path
 
 import torch
 
 from isotrain.formats.base import Contents, OptimizerState, Writer
 from isotrain.formats.native.cutting import bounded
-from isotrain.formats.native.folders import Draft
+from isotrain.formats.native.folders import data_file
 from isotrain.formats.native.manifest import (
     MANIFEST_FILE,
     Group,
@@ -18,25 +19,31 @@ from isotrain.formats.native.manifest import (
 )
 from isotrain.formats.native.pieces import DataWriter, Part
 from isotrain.formats.native.values import encode
+from isotrain.formats.safetensors_file import in_file_order
 from isotrain.formats.side_files import write_side_files
 
 
 class NativeWriter(Writer):
-    def __init__(self, folder: Path, contents: Contents) -> None:
-        super().__init__(folder, contents)
+    """With `store`, the data goes straight there, beside any older data."""
+
+    def __init__(self, folder: Path, contents: Contents, store: Path | None = None) -> None:
+        super().__init__(folder, contents, in_file_order(contents.tensors))
         self._manifest = describe(contents)
+        infos = ((name, contents.tensors[name]) for name in self.order)
         announced = (
             part
-            for name, info in contents.tensors.items()
+            for name, info in infos
             for part in _parts(name, torch.empty(info.shape, dtype=info.dtype, device="meta"))
         )
-        self._data = DataWriter(Draft(folder, folder, "0" * 8).data_file(0), announced)
+        if store is not None:
+            self.sent = [data_file(store, 0, secrets.token_hex(4))]
+        self._data = DataWriter(self.sent[0] if store else data_file(folder, 0, "0" * 8), announced)
 
     def _write(self, name: str, tensor: torch.Tensor) -> None:
         self._data.write(_parts(name, tensor))
 
     def _finish(self) -> None:
-        self._manifest.add(*self._data.finish())
+        self._manifest.add(*self._data.finish(durably=False))
         write_side_files(self.folder, self.contents.files)
         (self.folder / MANIFEST_FILE).write_bytes(encode_manifest(self._manifest))
 

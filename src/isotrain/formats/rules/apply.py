@@ -14,6 +14,7 @@ from isotrain.formats.tree import Lazy, Tree
 _Slot = tuple[int, str]
 """An optimizer's number, and the name of one of its slots."""
 _GROUP = "<group>"
+_MOST_TENSORS = 2**18
 
 
 @dataclass
@@ -96,6 +97,7 @@ def _apply(rule: Rule, bundles: dict[str, _Bundle]) -> dict[str, _Bundle]:
             return bundles
         raise InputError(f"it matches no tensor. {_examples(bundles)}")
     outputs: dict[str, list[tuple[str, _Bundle]]] = {}
+    added = 0
     for captures, names in groups:
         outputs |= {name: [] for name in names}
         if rule.drop:
@@ -104,6 +106,8 @@ def _apply(rule: Rule, bundles: dict[str, _Bundle]) -> dict[str, _Bundle]:
             made = _transform(rule, [bundles[name] for name in names])
         except InputError as error:
             raise InputError(f"at {names[0]!r}, {error}") from None
+        if (added := added + len(made) - 1) + len(bundles) > _MOST_TENSORS and len(made) > 1:
+            raise InputError(f"it would make more than {_MOST_TENSORS} tensors, the limit")
         if rule.unstack is not None:
             new = [fill(rule.to[0], captures | {INDEX: str(i)}) for i in range(len(made))]
         else:

@@ -4,14 +4,14 @@ from pathlib import Path
 from typing import Any, Self
 
 import pydantic
-from ruamel.yaml import YAML
+from ruamel.yaml import YAML, events
 from ruamel.yaml.error import YAMLError
 
 from isotrain.errors import InputError, suggest
-from isotrain.formats.rules.patterns import wildcards
+from isotrain.formats.rules.patterns import MAX_LENGTH, MAX_WILDCARDS, wildcards
 
 INDEX = "{i}"
-_MAX_FILE_BYTES = 2**22
+_MAX_FILE_BYTES, _MAX_VALUES, _MAX_DEPTH = 2**20, 25_000, 16
 
 _SHIPPED = {file.stem: file for file in sorted(Path(__file__).parent.glob("*.yaml"))}
 _OPERATIONS = ("transpose", "reshape", "split", "join", "unstack", "stack", "drop")
@@ -43,6 +43,9 @@ class Rule(pydantic.BaseModel, extra="forbid", strict=True):
         return self
 
     def _problem(self) -> str | None:
+        for name in (*self.match, *self.to):
+            if len(name) > MAX_LENGTH or len(wildcards(name)) > MAX_WILDCARDS:
+                return f"a name's limits are {MAX_LENGTH} characters and {MAX_WILDCARDS} wildcards"
         given = [k for k in _OPERATIONS if all(getattr(self, k) is not x for x in (None, False))]
         if len(given) > 1:
             return f"it has both {given[0]} and {given[1]}; write one rule for each"
@@ -80,7 +83,10 @@ def load_rules(source: str) -> list[Rule]:
     if file.stat().st_size > _MAX_FILE_BYTES:
         raise InputError(f"{file} is over the {_MAX_FILE_BYTES} bytes that rules may take.")
     try:
-        document = YAML(typ="safe", pure=True).load(file.read_bytes())
+        _check_size(data := file.read_bytes(), file)
+        document = YAML(typ="safe", pure=True).load(data)
+    except InputError:
+        raise
     except (YAMLError, OSError, ValueError, TypeError, RecursionError) as error:
         reason = " ".join(str(error).split())
         raise InputError(
@@ -91,6 +97,26 @@ def load_rules(source: str) -> list[Rule]:
     if not isinstance(document, list) or not document:
         raise InputError(f"{file} should be a list of rules, each with `match`.")
     return [_rule(entry, f"{file}, rule {number}") for number, entry in enumerate(document, 1)]
+
+
+def _check_size(data: bytes, file: Path) -> None:
+    """Before anything is built: a few aliases of aliases can stand for billions of values."""
+    count, sizes = 0, dict[str, int]()
+    opened: list[tuple[str, int]] = []
+    for event in YAML(typ="safe", pure=True).parse(data):
+        if isinstance(event, events.AliasEvent):
+            count += sizes.get(event.anchor, 1)
+        elif isinstance(event, events.CollectionEndEvent):
+            anchor, before = opened.pop()
+            sizes[anchor] = count - before
+        elif isinstance(event, events.NodeEvent):
+            opened += [(event.anchor, count)] * isinstance(event, events.CollectionStartEvent)
+            count += 1
+        if count > _MAX_VALUES or len(opened) > _MAX_DEPTH:
+            raise InputError(
+                f"{file} is past the limit for rules: {_MAX_VALUES} values, counting what aliases "
+                f"stand for, in {_MAX_DEPTH} levels."
+            )
 
 
 def _rule(entry: Any, where: str) -> Rule:

@@ -267,7 +267,9 @@ class ParallelOptimizer:
 
     def parameters(self) -> list[dict[str, Tensor]]:
         names = self._names()
-        return [{names[id(p)]: p for p in group["params"]} for group in self.optimizer.param_groups]
+        groups = [{names[id(p)]: p for p in g["params"]} for g in self.optimizer.param_groups]
+        self._by_name = {name: p for group in groups for name, p in group.items()}
+        return groups
 
     def state(self) -> dict[str, dict[str, Any]]:
         names, state = self._names(), self.optimizer.state
@@ -275,7 +277,11 @@ class ParallelOptimizer:
 
     def clear(self) -> None:
         self.optimizer.state.clear()
-        self._by_name = {name: p for group in self.parameters() for name, p in group.items()}
+
+    def spread_of(self, name: str, key: str, shape: Sequence[int]) -> Spread | None:
+        parameter = self._by_name[name]
+        follows = tuple(shape) == parameter.shape and (shape or key not in _COUNTERS)
+        return place[1] if follows and (place := self._spread(parameter)) else None
 
     def allocate(self, name: str, key: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         parameter = self._by_name[name]
@@ -284,13 +290,8 @@ class ParallelOptimizer:
         )
         on_host = key == "step" and not (group.get("fused") or group.get("capturable"))
         device = "cpu" if on_host else parameter.device
-        place = self._spec_of(parameter)
-        if (
-            place is not None
-            and tuple(shape) == parameter.shape
-            and (shape or key not in _COUNTERS)
-        ):
-            value: Tensor = Sharded(self._room(parameter, key, place[1], dtype), place[1])
+        if (spread := self.spread_of(name, key, shape)) is not None:
+            value: Tensor = Sharded(self._room(parameter, key, spread, dtype), spread)
         else:
             value = torch.empty(shape, dtype=dtype, device=device)
         self.assign(name, key, value)

@@ -10,7 +10,7 @@ import numpy as np
 import xxhash
 
 from isotrain.errors import InputError
-from isotrain.formats.staging import sync
+from isotrain.formats.files import sync
 from isotrain.trainer.data import records
 from isotrain.trainer.data.files import note, open_text, suffix
 from isotrain.trainer.data.tokenizers import Tokenizer

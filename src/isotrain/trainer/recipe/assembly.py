@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import random
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
@@ -20,6 +23,8 @@ from isotrain.trainer.data import ImageFolder, Table, Text
 from isotrain.trainer.loop import run_length
 from isotrain.trainer.recipe.entries import Entry
 from isotrain.trainer.recipe.schema import Recipe
+
+_MOST_MODULES = 250_000
 
 
 @dataclass(frozen=True)
@@ -49,7 +54,7 @@ def assemble(recipe: Recipe, device: str = "cpu") -> Assembly:
     dataset = _dataset(recipe.data)
     loader, eval_loader = _loaders(recipe, dataset)
     recipe = _with_length(recipe, loader)
-    with torch.device(device):
+    with torch.device(device), register_module_module_registration_hook(_counting_modules()):
         model = recipe.model.build()
         loss = recipe.loss.build() if recipe.loss else None
     if not isinstance(model, nn.Module):
@@ -65,6 +70,17 @@ def assemble(recipe: Recipe, device: str = "cpu") -> Assembly:
     scheduler = recipe.schedule.build(optimizer) if recipe.schedule else None
     hooks = [entry.build() for entry in recipe.hooks]
     return Assembly(recipe, dataset, loader, eval_loader, model, loss, optimizer, scheduler, hooks)
+
+
+def _counting_modules() -> Callable[..., None]:
+    """For a size under any name, which would otherwise build until the memory is gone."""
+    counts = itertools.count(1)
+
+    def count(*_: Any) -> None:
+        if next(counts) > _MOST_MODULES:
+            raise InputError(f"it has more than {_MOST_MODULES} modules, the limit.")
+
+    return count
 
 
 def _dataset(entry: Entry) -> Any:

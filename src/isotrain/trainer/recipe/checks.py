@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from isotrain.trainer.data import Text
 from isotrain.trainer.objective import Objective, is_causal
 from isotrain.trainer.recipe.assembly import Assembly, assemble
 from isotrain.trainer.recipe.schema import Recipe, read_recipe
+from isotrain.units import size_text
 
 RESOLVED = "recipe.yaml"
 
@@ -35,6 +37,7 @@ _NEEDS_DATA = re.compile("meta|data-dependent", re.IGNORECASE)
 def checked(recipe: Recipe) -> Recipe:
     """Build it all, with a model that has no data, and pass it a batch. Returns it resolved."""
     parts = assemble(_placed(recipe), "meta")
+    _check_size(parts)
     _check_text(parts)
     _check_batch(parts)
     _check_hooks(parts)
@@ -60,6 +63,16 @@ def _placed(recipe: Recipe) -> Recipe:
         layout=layout if str(layout) else None,
         precision=config.Precision.parse(precision) if precision else None,
     )
+
+
+def _check_size(parts: Assembly) -> None:
+    """Each rank builds the whole model before it takes its part."""
+    size = sum(parameter.nbytes for parameter in parts.model.parameters())
+    if size > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+        raise parts.recipe.model.node.error(
+            f"its weights take {size_text(size)}, and this machine has {size_text(memory)}. Make "
+            "it smaller, or write a script that builds it on the meta device."
+        )
 
 
 def _check_text(parts: Assembly) -> None:

@@ -11,15 +11,15 @@ from typing import Any
 
 from ruamel.yaml import YAML
 
-from isotrain.config import Precision, syntax
+from isotrain.config import Precision
 from isotrain.config.document import Node
 from isotrain.errors import InputError
 from isotrain.layout import Layout
 from isotrain.tracking import Trackers
 from isotrain.trainer.recipe import registry
+from isotrain.trainer.recipe.document import read_document
 from isotrain.trainer.recipe.entries import Entry, place, plain, read_entry
 
-_COMMAND_LINE = Path("the command line")
 _COUNTS = ("batch_size", "epochs", "max_steps", "stop_at", "evaluate_every", "report_every")
 
 
@@ -67,9 +67,10 @@ class Recipe:
 
 def read_recipe(path: Path, settings: Sequence[str] = ()) -> Recipe:
     """The recipe in a YAML, JSON or TOML file, with `key.path=value` settings over it."""
-    root = syntax.parse(path)
-    for setting in settings:
-        root = _with_setting(root, setting)
+    return recipe_in(read_document(path, settings), path)
+
+
+def recipe_in(root: Node, path: Path) -> Recipe:
     root.check_keys([field.name for field in dataclasses.fields(Recipe)])
     for key in ("model", "data", "optimizer", "batch_size"):
         if not root[key].given:
@@ -139,42 +140,3 @@ def _pairs(node: Node) -> str | None:
         for item in value.items()
     ]
     return ",".join(sorted(pairs, key=lambda pair: "=" in pair))
-
-
-def _with_setting(root: Node, setting: str) -> Node:
-    name, equals, text = (part.strip() for part in setting.partition("="))
-    if not equals or not all(name.split(".")):
-        raise InputError(
-            f"Cannot read --set {setting!r}. Write key=value, as in optimizer.lr=1e-3."
-        )
-    # Only brackets and quotes start YAML, so that a path may hold `#` or `: `.
-    if text.startswith(("[", "{", "'", '"')) or text in ("null", "~"):
-        value = syntax.parse_yaml(text, _COMMAND_LINE)
-    else:
-        value = Node(text or None, _COMMAND_LINE)
-    return _replaced(root, name.split("."), _without_lines(value, name))
-
-
-def _without_lines(node: Node, name: str) -> Node:
-    value = node.value
-    if isinstance(value, dict):
-        value = {key: _without_lines(item, f"{name}.{key}") for key, item in value.items()}
-    elif isinstance(value, list):
-        value = [_without_lines(item, name) for item in value]
-    return Node(value, _COMMAND_LINE, 0, name)
-
-
-def _replaced(node: Node, keys: Sequence[str], new: Node) -> Node:
-    if not keys:
-        return new
-    if isinstance(node.value, list):
-        if not keys[0].isdecimal() or int(keys[0]) >= len(node.value):
-            raise new.error(f"{node.name} is a list, with items 0 to {len(node.value) - 1}.")
-        items = list(node.value)
-        items[int(keys[0])] = _replaced(items[int(keys[0])], keys[1:], new)
-        return dataclasses.replace(node, value=items)
-    if isinstance(node.value, str) and node.name in ("layout", "precision"):
-        raise new.error(f"give the whole {node.name}, as in --set {node.name}={node.value}.")
-    entries = {"type": node} if isinstance(node.value, str) else node.entries()
-    child = entries.get(keys[0]) or Node(None, new.file, 0, f"{node.name}.{keys[0]}".lstrip("."))
-    return dataclasses.replace(node, value=entries | {keys[0]: _replaced(child, keys[1:], new)})
