@@ -78,7 +78,9 @@ def seaweed(program):
         command += ["-volume.max=200", "-master.volumeSizeLimitMB=1024"]
         command += [f"{name}={port}" for name, port in zip(names, ports, strict=True)]
         # It checks each request's signature against these keys.
-        with subprocess.Popen(command, cwd=folder, env=SECRETS, stderr=subprocess.DEVNULL) as server:
+        with subprocess.Popen(
+            command, cwd=folder, env=SECRETS, stderr=subprocess.DEVNULL
+        ) as server:
             try:
                 while server.poll() is None:
                     with (

@@ -52,9 +52,9 @@ class OptimizerRestore:
             for slot, key in slots.items():
                 if key not in tensors:
                     self._value(self._source.manifest.values[key])
-                elif spread := self._live.spread_of(self._names[name], slot, tensors[key].shape):
-                    local = torch.empty(spread.stop - spread.start, device="meta")
-                    yield from ((key, box_at(at, box.shape)) for at, box in spread.boxes(local))
+                elif spec := self._live.state_spec(self._names[name], slot, tensors[key].shape):
+                    local = torch.empty(spec.stop - spec.start, device="meta")
+                    yield from ((key, box_at(at, box.shape)) for at, box in spec.boxes(local))
                 else:
                     yield key, full_box(tensors[key].shape)
 

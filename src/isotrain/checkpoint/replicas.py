@@ -50,7 +50,7 @@ def differences(tensors: Mapping[str, Tensor], group: Group) -> dict[str, str]:
     sums = dict(zip(shared, checksums(shared.values()), strict=True))
     balance = 0
     for name, tensor in shared.items():
-        is_owner = tensor.spread.owned if isinstance(tensor, Sharded) else group.index == 0
+        is_owner = tensor.spec.owned if isinstance(tensor, Sharded) else group.index == 0
         value = xxhash.xxh3_64_intdigest(f"{name}{_part(tensor)}".encode(), sums[name])
         balance += value * (1 - copies[name] * is_owner)
     if not sum(number for (number,) in group.gather_numbers([balance % _MODULUS])) % _MODULUS:
@@ -78,16 +78,16 @@ def _copies(tensor: Tensor, ranks: int) -> int:
     """How many ranks hold the elements that this one does."""
     if not isinstance(tensor, Sharded):
         return ranks if tensor.layout == torch.strided and not tensor.is_meta else 0
-    spread = tensor.spread
-    if spread.region is None or spread.start == spread.stop:
+    spec = tensor.spec
+    if spec.region is None or spec.start == spec.stop:
         return 0
-    return spread.regions.count(spread.region) * ranks // (spread.model.size * spread.shards.size)
+    return spec.regions.count(spec.region) * ranks // (spec.model.size * spec.shards.size)
 
 
 def _part(tensor: Tensor) -> str:
     if not isinstance(tensor, Sharded):
         return ""
-    return str((tensor.spread.region, tensor.spread.start, tensor.spread.stop))
+    return str((tensor.spec.region, tensor.spec.start, tensor.spec.stop))
 
 
 def _in_words(camps: list[list[int]]) -> str:

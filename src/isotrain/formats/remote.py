@@ -96,7 +96,7 @@ class RemotePath(PosixPath):
     def remove(self, names: list[str]) -> None:
         """Delete these of its files and folders, many in one request."""
         sizes = self.bucket.listing(self.key)
-        doomed: list[Self] = []
+        doomed: list[RemotePath] = []
         for name in filter(sizes.__contains__, names):
             doomed += (self / name).files() if sizes[name] is None else [self / name]
         self.bucket.delete([file.key for file in doomed])

@@ -136,10 +136,10 @@ def _serve_store(listener: int) -> None:
 
 def _note_exit(number: int) -> None:
     time.sleep(_NOTE_AFTER)
-    from isotrain.runtime import meeting
+    from isotrain.runtime import rendezvous
 
     with contextlib.suppress(RuntimeError):
-        meeting.note_exit(number)
+        rendezvous.note_exit(number)
 
 
 def _watch(pids: dict[int, int], log: int, agent: int) -> None:

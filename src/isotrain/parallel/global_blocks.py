@@ -28,7 +28,7 @@ from isotrain.parallel.intercept import Forward, eagerly, intercept, is_compiled
 from isotrain.parallel.row_probe import Arguments, agree, dry_run
 from isotrain.rng import generators
 from isotrain.sharding.batch import BatchShard
-from isotrain.sharding.wrapper import unwrapped
+from isotrain.sharding.wrapper import full_tensor_of
 from isotrain.torch_internals import in_backward, without_modes
 
 # A block whose attributes keep changing is followed for a while, and not examined at each call.
@@ -249,4 +249,8 @@ def _is_half(once: Tensor, twice: Tensor, has_drawn: bool) -> bool:
     if any(half.shape != once.shape for half in halves):
         return False
     # Noise that no row went into would differ between the ranks.
-    return is_rows if has_drawn else all(agree(unwrapped(once), unwrapped(x)) for x in halves)
+    return (
+        is_rows
+        if has_drawn
+        else all(agree(full_tensor_of(once), full_tensor_of(x)) for x in halves)
+    )

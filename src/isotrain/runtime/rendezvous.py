@@ -150,7 +150,7 @@ def _answer(store: dist.Store, member: Membership, timeout: float) -> str:
 
 def note_exit(rank: int) -> None:
     """For the launcher: tell any ranks that still wait for `rank` to join that it never will."""
-    address, port = meeting_point(Membership())
+    address, port = rendezvous_address(Membership())
     connect_store(address, port, _NOTE_SECONDS).set(_EXITED, str(rank))
 
 

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from isotrain.sharding.spread import Spread
+from isotrain.sharding.spec import ShardingSpec
 
 
 class ModelState(Protocol):
@@ -51,8 +51,8 @@ class OptimizerState(Protocol):
         """Forget the state of every parameter."""
         ...
 
-    def spread_of(self, name: str, key: str, shape: Sequence[int]) -> Spread | None:
-        """How `allocate` would spread an entry; None if it is whole on every rank."""
+    def state_spec(self, name: str, key: str, shape: Sequence[int]) -> ShardingSpec | None:
+        """How `allocate` would spec an entry; None if it is whole on every rank."""
         ...
 
     def allocate(self, name: str, key: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:

@@ -17,7 +17,7 @@ from isotrain.errors import IsotrainError
 from isotrain.pytree import replaced_in, tensors_in
 from isotrain.runtime.lines import user_site
 from isotrain.runtime.mesh import Mesh
-from isotrain.sharding.wrapper import Function, unwrapped
+from isotrain.sharding.wrapper import Function, full_tensor_of
 from isotrain.torch_internals import without_modes
 
 _PENDING = "_isotrain_gradient"
@@ -56,7 +56,7 @@ class Gradients:
 
     def _complete(self, part: Tensor) -> Tensor:
         """A replicated tensor's gradient, from this rank's part of it."""
-        return self._rows.all_reduce(unwrapped(part), "a gradient")
+        return self._rows.all_reduce(full_tensor_of(part), "a gradient")
 
     def _part(self, complete: Tensor) -> Tensor:
         return complete / self._mesh.data.size

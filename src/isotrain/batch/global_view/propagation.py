@@ -26,7 +26,7 @@ from isotrain.errors import IsotrainError
 from isotrain.pytree import replaced_in, tensors_in
 from isotrain.runtime.lines import Site, user_site
 from isotrain.sharding.batch import BatchShard
-from isotrain.sharding.wrapper import Function, operation_name, unwrapped
+from isotrain.sharding.wrapper import Function, full_tensor_of, operation_name
 from isotrain.torch_internals import beneath_transforms, view_base
 
 _log = logging.getLogger("isotrain")
@@ -236,13 +236,13 @@ class GlobalPropagator:
         if self._phase.in_micro_batch:
             return self._tracker.propagator.reduce(func, call, shard, None)
         reduced = reductions.reduce(func, call.args, call.kwargs)
-        dtype, total, count = reduced.result.dtype, unwrapped(reduced.total()), reduced.count
+        dtype, total, count = reduced.result.dtype, full_tensor_of(reduced.total()), reduced.count
         if total.is_floating_point():
             total = total.to(
                 torch.promote_types(dtype, torch.float32 if total.ndim else torch.double)
             )
         if isinstance(count, Tensor):
-            total = torch.stack([total, unwrapped(count).to(total).expand_as(total)])
+            total = torch.stack([total, full_tensor_of(count).to(total).expand_as(total)])
         elif count is not None:
             total = torch.stack([total, torch.full_like(total, count)])
         if shard.batch.dummy:
@@ -263,7 +263,7 @@ class GlobalPropagator:
         if x.requires_grad or shard.mask is not None or not x.numel():
             return self.on_whole(func, (x,), {}, func)
         ranks = min(shard.batch.total or 1, self._mesh.data.size)
-        set_state(own := unwrapped(func(x)).reshape(1), Shard(self.rows.own_rows(ranks)))
+        set_state(own := full_tensor_of(func(x)).reshape(1), Shard(self.rows.own_rows(ranks)))
         return func(self.rows.gather(own, operation_name(func)))
 
     def gathered(self, x: Tensor, name: str) -> Tensor:

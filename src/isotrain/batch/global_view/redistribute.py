@@ -17,7 +17,7 @@ from isotrain.errors import IsotrainError
 from isotrain.runtime.lines import user_site
 from isotrain.runtime.mesh import Mesh
 from isotrain.sharding.batch import BatchShard
-from isotrain.sharding.wrapper import unwrapped
+from isotrain.sharding.wrapper import full_tensor_of
 from isotrain.torch_internals import has_memory, version, without_transforms
 
 _KNOWN = "_isotrain_known"
@@ -181,7 +181,7 @@ class Redistributor:
             by_rank = [tuple((unit * count, False) for unit in units) for count in rows]
         self._mesh.rollcall.meet_data(f"{why} on the global batch's {[*self.shape(x)]}")
         with without_transforms():
-            local = unwrapped(x).movedim(shard.dim, 0)[: 0 if shard.batch.dummy else None]
+            local = full_tensor_of(x).movedim(shard.dim, 0)[: 0 if shard.batch.dummy else None]
             whole = concatenate(local, by_rank, self._mesh)
             if shard.dim:
                 # No view, so that the views of it have it as their base.

@@ -25,7 +25,7 @@ from isotrain.batch.tracker import RowTracker
 from isotrain.runtime.lines import user_site
 from isotrain.sharding.batch import BatchShard
 from isotrain.sharding.state import Stateful
-from isotrain.sharding.wrapper import Function, unwrapped
+from isotrain.sharding.wrapper import Function, full_tensor_of
 from isotrain.torch_internals import (
     in_backward,
     intercept_custom_functions,
@@ -92,7 +92,7 @@ class GlobalView:
                 is_kept = (
                     only_rows or self._mesh.phase.in_micro_batch or isinstance(x, nn.Parameter)
                 )
-                return x if is_kept else unwrapped(x)
+                return x if is_kept else full_tensor_of(x)
             return self.rows.gather(x, "gather").clone()
 
         with without_modes():
@@ -228,7 +228,7 @@ class GlobalView:
         for key, term in loss.terms.items():
             if not term.total.requires_grad:
                 continue
-            total = unwrapped(term.total)
+            total = full_tensor_of(term.total)
             if term.kind == "rows" and term.batch is not None:
                 counts = torch.full((), not term.batch.dummy, device=total.device)
                 total = self.rows.all_reduce(torch.where(counts, total, 0), "a sum")

@@ -278,10 +278,10 @@ class ParallelOptimizer:
     def clear(self) -> None:
         self.optimizer.state.clear()
 
-    def spread_of(self, name: str, key: str, shape: Sequence[int]) -> Spread | None:
+    def state_spec(self, name: str, key: str, shape: Sequence[int]) -> ShardingSpec | None:
         parameter = self._by_name[name]
         follows = tuple(shape) == parameter.shape and (shape or key not in _COUNTERS)
-        return place[1] if follows and (place := self._spread(parameter)) else None
+        return place[1] if follows and (place := self._spec_of(parameter)) else None
 
     def allocate(self, name: str, key: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         parameter = self._by_name[name]
@@ -290,8 +290,8 @@ class ParallelOptimizer:
         )
         on_host = key == "step" and not (group.get("fused") or group.get("capturable"))
         device = "cpu" if on_host else parameter.device
-        if (spread := self.spread_of(name, key, shape)) is not None:
-            value: Tensor = Sharded(self._room(parameter, key, spread, dtype), spread)
+        if (spec := self.state_spec(name, key, shape)) is not None:
+            value: Tensor = Sharded(self._room(parameter, key, spec, dtype), spec)
         else:
             value = torch.empty(shape, dtype=dtype, device=device)
         self.assign(name, key, value)
