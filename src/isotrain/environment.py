@@ -3,11 +3,12 @@
 import math
 import os
 import re
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from isotrain.errors import InputError
+from isotrain.errors import InputError, IsotrainWarning
 
 
 @dataclass(frozen=True)
@@ -68,11 +69,47 @@ def _member(
 
 def _in_slurm_step() -> bool:
     """Whether srun started this process as a task. A batch script or a shell is not one."""
-    if not variable("SLURM_PROCID") or variable("SLURM_PTY_PORT"):
+    if not variable("SLURM_PROCID") or (variable("SLURM_PTY_PORT") and _typed_at_a_prompt()):
         return False
     if (step := number("SLURM_STEP_ID" if variable("SLURM_STEP_ID") else "SLURM_STEPID")) is None:
         return bool(variable("SLURM_STEP_NUM_TASKS") or variable("SLURM_STEP_NODELIST"))
     return 0 <= step < _SPECIAL_SLURM_STEPS
+
+
+def _typed_at_a_prompt() -> bool:
+    """Tells a command in the shell of `srun --pty` from a task that only inherited its variables.
+
+    A shell gives each command a process group, and srun's own tasks have no terminal or lead it.
+    """
+    try:
+        Path(os.ctermid()).open().close()
+    except OSError:
+        return False
+    return os.getpgrp() != os.getsid(0)
+
+
+def check_alone() -> None:
+    """For a process that no launcher has given a rank: say so if a scheduler expects several."""
+    for name in ("PET_NNODES", "PET_NPROC_PER_NODE"):
+        if (most := (variable(name) or "").rpartition(":")[2]).isdecimal() and int(most) > 1:
+            raise InputError(
+                f"{name}={variable(name)} asks for several processes, but this one has no launcher "
+                "and would train alone. Start it with `isotrain launch`, or unset the variable."
+            )
+    name = max(("SLURM_NTASKS", "SLURM_JOB_NUM_NODES"), key=lambda name: number(name) or 0)
+    if (number(name) or 0) > 1:
+        warnings.warn(
+            f"{name}={number(name)}, but srun did not start this process, so it trains alone. To "
+            "use the whole allocation, put `srun` before the command.",
+            IsotrainWarning,
+            stacklevel=2,
+        )
+
+
+def torchrun_flags() -> dict[str, str]:
+    """The flags that torchrun would take from `PET_` variables, which Kubeflow sets."""
+    found = {name: value.strip() for name, value in os.environ.items() if name.startswith("PET_")}
+    return {name.removeprefix("PET_").lower(): value for name, value in found.items() if value}
 
 
 def _slurm_tasks(counts: str, node: int) -> int | None:

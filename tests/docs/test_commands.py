@@ -89,7 +89,7 @@ def check(line):
         targets = re.search(r"(?m)^\.PHONY:(.*)", (ROOT / "Makefile").read_text())[1].split()
         assert {word for word in words if not word.startswith(("ARGS=", "TORCH="))} <= set(targets)
     elif program in ("mpirun", "srun"):
-        assert words[-2:] == ["python", "train.py"]
+        assert words[-2:] in (["python", "train.py"], ["launch", "train.py"])
     else:
         assert program == "isotrain"
         command, words = command_of(words)
@@ -97,7 +97,7 @@ def check(line):
         Precision.parse(given["precision"] or "fp32")
         fewest, _, most = (given.get("hosts") or "1").partition(":")
         for hosts in range(int(fewest), int(most or fewest) + 1):
-            Layout.parse(given.get("layout") or "").fitted(given["processes"] * hosts)
+            Layout.parse(given.get("layout") or "").fitted(int(given["processes"]) * hosts)
 
 
 def shortened(line):

@@ -113,7 +113,7 @@ def test_the_variables_are_those_that_the_source_reads():
     settings = re.findall(r"environment\.(?:setting|seconds|switch)\(\"(\w+)\"", source)
     read = {f"ISOTRAIN_{name.upper()}" for name in settings}
     # These only carry the launcher's word to its ranks.
-    private = ("SUPERVISED", "GRADIENT_CLIPPING", "GRADIENT_ACCUMULATION_STEPS")
+    private = ("SUPERVISED", "UNUSED", "GRADIENT_CLIPPING", "GRADIENT_ACCUMULATION_STEPS")
     assert missing(read) - {f"ISOTRAIN_{name}" for name in private} == set()
     assert set(re.findall(r"ISOTRAIN_\w+", "\n".join(map(code, PAGES)))) <= read
 

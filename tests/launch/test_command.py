@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from isotrain import InputError, environment
 from isotrain.cli.main import main
 from isotrain.launch import launch
 from isotrain.runtime import host
@@ -56,6 +57,8 @@ def variables(isotrain, tmp_path):
         ("--config absent.yaml train.py", "absent.yaml"),
         ("-n 2 tain.py", "Cannot read the script tain.py"),
         ("-n 0 train.py", "Cannot start 0 processes"),
+        ("-n all train.py", "Give a number, auto, gpu or cpu"),
+        ("--cpu -n gpu train.py", "torch finds none"),
         ("-n 100000 train.py", "give 1 to 1024"),
         ("-n 2 --num_processes 2 train.py", "not both"),
         ("--hosts 2 train.py", "needs --rendezvous"),
@@ -136,6 +139,32 @@ def test_flags_without_effect_are_listed(isotrain):
 def test_an_address_without_hosts_is_listed(isotrain):
     code, _, err = isotrain("launch --main_process_ip 127.0.0.2 --no-python true")
     assert (code, "without effect here: the address 127.0.0.2" in err) == (0, True)
+
+
+def test_torchruns_variables_give_defaults_and_flags_beat_them(variables, isotrain, monkeypatch):
+    given = {"NNODES": 1, "NPROC_PER_NODE": "auto", "MAX_RESTARTS": 4, "MASTER_ADDR": "pod-0"}
+    for name, value in {**given, "LOG_DIR": "logs"}.items():
+        monkeypatch.setenv(f"PET_{name}", str(value))
+    assert [own["TORCHELASTIC_MAX_RESTARTS"] for own in variables("--cpu")] == ["4"] * host.cores()
+    assert len(variables("-n 3")) == len(variables("--num_processes 3")) == 3
+    assert isotrain("launch --no-python true")[2] == "isotrain: without effect here: PET_LOG_DIR\n"
+    monkeypatch.setenv("PET_NNODES", "2")
+    with pytest.raises(InputError, match=r"PET_NNODES=2 .* would train alone"):
+        environment.check_alone()
+
+
+def test_several_launchers_on_one_host_are_refused(isotrain, monkeypatch):
+    for name, value in {"RANK": 1, "SIZE": 4, "LOCAL_RANK": 1, "LOCAL_SIZE": 2}.items():
+        monkeypatch.setenv(f"OMPI_COMM_WORLD_{name}", str(value))
+    code, _, err = isotrain("launch --no-python true")
+    assert (code, "Open MPI has started 2 tasks on this host" in err) == (2, True)
+    assert isotrain("launch --standalone --no-python true")[0] == 0
+
+
+def test_a_layout_that_no_engine_used_is_reported(isotrain):
+    code, _, err = isotrain("launch --layout zero=3 --precision bf16 --no-python true")
+    assert code == 0
+    assert "no Engine, so the layout (zero=3) and the precision (bf16) had no effect" in err
 
 
 def test_a_call_from_python_takes_the_configs_launch_section(variables, tmp_path):

@@ -48,7 +48,6 @@ def variables(monkeypatch):
         ({}, Membership()),
         (BATCH, Membership()),
         ({**STEP, "SLURM_STEP_ID": "4294967290"}, Membership()),
-        ({**STEP, "SLURM_PTY_PORT": "4000"}, Membership()),
         (STEP, Membership(5, 7, 2, 3, "SLURM")),
         ({**STEP, "PMI_RANK": "5", "PMI_SIZE": "7"}, Membership(5, 7, 2, 3, "SLURM")),
         (

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from isotrain.launch import Hosts
 
 T = TypeVar("T")
+_BACKENDS = ["c10d", "static"]
 
 
 class Command(TyperCommand):
@@ -41,8 +42,8 @@ def _option(*names: str, text: str = "", **more: Any) -> Any:
 # fmt: off
 def command(
     script: Annotated[list[str], typer.Argument(metavar="SCRIPT", help="With its own arguments.")],
-    processes: Annotated[int | None, _option(
-        "-n", "--nproc-per-node", text="Ranks on this host.",
+    processes: Annotated[str | None, _option(
+        "-n", "--nproc-per-node", text="Ranks on this host: a number, auto, gpu or cpu.",
         show_default="the config's, the layout's, or one a GPU")] = None,
     layout: Annotated[str | None, _option(
         "--layout", text="Such as dp=2,tp=2,zero=1, or auto.")] = None,
@@ -99,8 +100,8 @@ def command(
     offload: Annotated[str | None, _option("--offload-optimizer-device")] = None,
     deepspeed_file: Annotated[Path | None, _option("--deepspeed-config-file")] = None,
     dynamo: Annotated[str | None, _option("--dynamo-backend")] = None,
-    run_id: Annotated[str, _option("--rdzv-id")] = "isotrain",
-    rendezvous_kind: Annotated[str, _option("--rdzv-backend")] = "c10d",
+    run_id: Annotated[str | None, _option("--rdzv-id")] = None,
+    rendezvous_kind: Annotated[str | None, _option("--rdzv-backend")] = None,
     standalone: Annotated[bool, _option("--standalone")] = False,
     same_network: Annotated[bool, _option("--same-network")] = False,
     monitor_interval: Annotated[float | None, _option("--monitor-interval")] = None,
@@ -120,16 +121,30 @@ def command(
     _exclusive({"--cpu": cpu, "--multi-gpu": multi_gpu})
     _exclusive({"--use-deepspeed": use_deepspeed, "--use-fsdp": use_fsdp})
     _exclusive({"--standalone": standalone, "--hosts": hosts != "1" and hosts})
-    _choice("--rdzv-backend", rendezvous_kind, ["c10d", "static"])
     if timeout is not None and not 0 < timeout < float("inf"):
         raise InputError(f"--timeout {timeout:g} is not valid: give a positive number of seconds.")
     settings = configs.load(config or deepspeed_file)
     if rendezvous:
         address, port = _endpoint(rendezvous, port)
-    place = _hosts("1" if standalone else hosts, address, port, host_rank, settings.launch)
-    place = dataclasses.replace(place, name=run_id, options=_pairs(rendezvous_options))
-    if total:
-        processes = place.share_of(total)
+    lone_address = address not in (None, "localhost", host.LOOPBACK) and address
+
+    # A flag beats torchrun's variable for it.
+    pet = _TorchrunVariables(environment.torchrun_flags())
+    _choice("--rdzv-backend", pet.text("rdzv_backend", rendezvous_kind) or "c10d", _BACKENDS)
+    standalone = (bool(pet.number("standalone", None)) and not hosts) or standalone
+    hosts = pet.text("nnodes", "1" if standalone else hosts)
+    if (endpoint := pet.text("rdzv_endpoint", None)) and not address:
+        address, found = _endpoint(endpoint, None)
+        port = _first(port, found)
+    address, port = pet.text("master_addr", address), pet.number("master_port", port)
+    place = _hosts(hosts, address, port, pet.number("node_rank", host_rank), settings.launch)
+    options = _pairs(pet.text("rdzv_conf", rendezvous_options))
+    name = pet.text("rdzv_id", run_id) or place.name
+    place = dataclasses.replace(place, name=name, options=options)
+    processes = pet.text("nproc_per_node", str(place.share_of(total)) if total else processes)
+    max_restarts = pet.number("max_restarts", max_restarts)
+    module = bool(pet.number("module", module or None))
+    no_python = bool(pet.number("no_python", no_python or None))
     if gpu_ids is not None:
         settings = _with_gpus(settings, gpu_ids)
     if use_deepspeed and clipping is None and settings.deepspeed is None:
@@ -151,13 +166,13 @@ def command(
         "--debug": debug,
         "--rdzv-conf": rendezvous_options and place.most == 1,
         f"the address {address} (add --hosts, or this job has only this host)": (
-            place.most == 1 and address not in (None, "localhost", host.LOOPBACK)
+            place.most == 1 and lone_address
         ),
         "--multi-gpu (torch finds no GPU)": (
             multi_gpu and not tuning.gpu_count(environment.snapshot() | env)
         ),
     }
-    if flags := [flag for flag, given in inert.items() if given]:
+    if flags := [flag for flag, given in inert.items() if given] + pet.unread():
         print(f"isotrain: without effect here: {', '.join(flags)}", file=sys.stderr)
 
     sharding = _sharding(zero_stage, strategy, offload)
@@ -179,6 +194,23 @@ def command(
         print(f"error: {failure}", file=sys.stderr)
         raise typer.Exit(failure.exit_code) from None
 # fmt: on
+
+
+@dataclasses.dataclass
+class _TorchrunVariables:
+    """Each method gives the flag's own value if there is one, and otherwise the variable's."""
+
+    left: dict[str, str]
+
+    def text(self, name: str, flag: str | None) -> str | None:
+        return _first(flag, self.left.pop(name, None))
+
+    def number(self, name: str, flag: int | None) -> int | None:
+        self.left.pop(name, None)
+        return environment.number(f"PET_{name.upper()}") if flag is None else flag
+
+    def unread(self) -> list[str]:
+        return [f"PET_{name.upper()}" for name in self.left]
 
 
 def _first(flag: T | None, fallback: T | None) -> T | None:
@@ -207,7 +239,13 @@ def _hosts(
 ) -> "Hosts":
     from isotrain.launch import Hosts
 
-    count = count or str(saved.hosts or 1)
+    # A config for one host says nothing against a scheduler that has started several launchers.
+    count = count or (str(saved.hosts) if (saved.hosts or 1) > 1 else None)
+    address = address or (saved.main_address if count else None)
+    if not (count and address) and count != "1" and (task := _scheduled_task()):
+        count, rank = count or str(task.most), _first(rank, task.rank)
+        address, port = address or task.address, _first(port, task.port)
+    count = count or "1"
     if not (found := re.fullmatch(r"(\d{1,5})(?::(\d{1,5}))?", count.strip())):
         raise InputError(f"Cannot read --hosts {count}. Give a count such as 2, or a range: 1:4.")
     most = int(found[2] or found[1])
@@ -218,6 +256,25 @@ def _hosts(
         port=_first(port, saved.main_port),
         rank=_first(rank, saved.host_rank if most > 1 else None),
     )
+
+
+def _scheduled_task() -> "Hosts | None":
+    """The hosts of a job in which srun, mpirun or an operator starts a launcher on each."""
+    from isotrain.launch import Hosts
+
+    if (member := environment.membership()).size == 1:
+        return None
+    if member.knows_host and member.local_size > 1:
+        raise InputError(
+            f"{member.launcher} has started {member.local_size} tasks on this host, and each would "
+            "launch ranks of its own. Start one task a host, or run the script with `python` in "
+            "each task. For separate jobs, pass --standalone."
+        )
+    from isotrain.runtime.rendezvous import rendezvous_address
+
+    address, port = rendezvous_address(member)
+    count = member.size
+    return Hosts(fewest=count, most=count, address=address, port=port, rank=member.rank)
 
 
 def _pairs(text: str | None) -> dict[str, int]:

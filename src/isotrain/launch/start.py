@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import re
 import shutil
 import sys
-from collections.abc import Mapping, Sequence
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -26,7 +29,7 @@ _MOST_PROCESSES = 1024
 
 def launch(
     command: Sequence[str | Path],
-    processes: int | None = None,
+    processes: int | str | None = None,
     *,
     layout: str | Layout | None = None,
     precision: str | configs.Precision | None = None,
@@ -66,14 +69,7 @@ def launch(
     if max_restarts < 0 or not grace >= 0:
         raise InputError("The number of restarts and the grace period cannot be negative.")
     host.frozen_after()
-    program = Program(
-        command=words,
-        processes=processes,
-        start=way_to_start(words, start),
-        variables=tuning.tuned(variables, processes),
-        stdout=stdout,
-        stderr=stderr,
-    )
+    start = way_to_start(words, start)
     cluster: SingleHost | Cluster
     if hosts.most == 1:
         cluster = SingleHost(hosts, processes)
@@ -84,17 +80,49 @@ def launch(
 
         shared = {"layout": str(chosen), "precision": str(precision or settings.precision)}
         cluster = clusters.Cluster(hosts, processes, shared)
-    agent.run(program, cluster, hosts, max_restarts, grace)
+    wanted = {"layout": layout or settings.layout, "precision": precision or settings.precision}
+    with _saying_if_unused(wanted) as marker:
+        program = Program(
+            command=words,
+            processes=processes,
+            start=start,
+            variables=tuning.tuned(variables, processes) | {"ISOTRAIN_UNUSED": marker},
+            stdout=stdout,
+            stderr=stderr,
+        )
+        agent.run(program, cluster, hosts, max_restarts, grace)
+
+
+@contextmanager
+def _saying_if_unused(settings: Mapping[str, object]) -> Iterator[str]:
+    """Gives the path of a file that an Engine deletes, in whichever process it is made."""
+    if not (given := [f"the {key} ({value})" for key, value in settings.items() if value]):
+        yield ""
+        return
+    descriptor, marker = tempfile.mkstemp(prefix="isotrain-unused-")
+    os.close(descriptor)
+    try:
+        yield marker
+        if Path(marker).exists():
+            print(
+                f"isotrain: the script made no Engine, so {' and '.join(given)} had no effect. "
+                "For a script that uses transformers' Trainer, add --with transformers.",
+                file=sys.stderr,
+            )
+    finally:
+        Path(marker).unlink(missing_ok=True)
 
 
 def process_count(
-    given: int | None,
+    given: int | str | None,
     saved: configs.Launch,
     layout: Layout,
     hosts: Hosts,
     variables: Mapping[str, str],
 ) -> int:
     """Ranks on this host, checked against the layout for every number of hosts."""
+    if isinstance(given, str):
+        given = tuning.count_of(given.strip(), variables)
     if given is None and saved.processes:
         given = hosts.share_of(saved.processes)
     if given is None:

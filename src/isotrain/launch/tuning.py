@@ -5,6 +5,7 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
+from isotrain.errors import InputError
 from isotrain.runtime import host
 
 # By default glibc gives each large tensor back to the kernel, and faults it in again next step.
@@ -21,6 +22,18 @@ def gpu_count(variables: Mapping[str, str]) -> int:
     command = [sys.executable, "-P", "-c", "import torch; print(torch.cuda.device_count())"]
     words = subprocess.run(command, env=variables, capture_output=True, text=True).stdout.split()
     return int(words[-1]) if words and words[-1].isdecimal() else 0
+
+
+def count_of(word: str, variables: Mapping[str, str]) -> int:
+    """A number of ranks as torchrun takes it: a number, `gpu`, `cpu`, or `auto` for either."""
+    if word.removeprefix("-").isdecimal():
+        return int(word)
+    if (word := word.lower()) not in ("auto", "gpu", "cpu"):
+        raise InputError(f"Cannot read -n {word}. Give a number, auto, gpu or cpu.")
+    gpus = 0 if word == "cpu" else gpu_count(variables)
+    if word == "gpu" and not gpus:
+        raise InputError("-n gpu asks for a rank for each GPU, but torch finds none. Use -n auto.")
+    return gpus or host.cores()
 
 
 def _may_use_gpus(variables: Mapping[str, str]) -> bool:

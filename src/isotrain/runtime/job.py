@@ -14,6 +14,7 @@ import weakref
 from collections import Counter
 from collections.abc import Sequence
 from datetime import timedelta
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -52,6 +53,8 @@ class Job:
         self._owns_world = member.size > 1 and not dist.is_initialized()
         if self._owns_world:
             self._make_world(member)
+        elif member.launcher is None and not dist.is_initialized():
+            environment.check_alone()
         self._world = dist.group.WORLD
         self.rank = dist.get_rank() if self._world else 0
         self.size = dist.get_world_size() if self._world else 1
@@ -244,6 +247,10 @@ def join(timeout: float | None = None, cpu: bool = False) -> Job:
         raise InputError(f"timeout={timeout!r} is not valid: give a positive number of seconds.")
     device_type = _device_type(cpu)
     transport.requested()
+    if marker := environment.setting("unused"):
+        # The launcher warns about its settings if this file is still there at the end.
+        with contextlib.suppress(OSError):
+            Path(marker).unlink()
     if _joined and _joined[0].is_current(device_type):
         _joined[0].set_timeout(timeout or _joined[0].timeout)
     else:

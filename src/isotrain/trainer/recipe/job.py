@@ -23,6 +23,7 @@ def start(recipe: Recipe) -> None:
     if recipe.processes == member.size:
         train(recipe)
     else:
+        environment.check_alone()
         command = ["-m", "isotrain.trainer.recipe.job", str(recipe.folder / RESOLVED)]
         launch(command, recipe.processes, layout=recipe.layout, precision=recipe.precision)
 
