@@ -93,11 +93,9 @@ def test_a_new_dtype_after_prepare_is_refused():
     run_engine(case, "dp=2")
 
 
-def test_safetensors_is_not_given_a_part_for_the_whole(tmp_path):
+def test_safetensors_is_not_given_a_part_for_the_whole():
     def case(engine):
         model = engine.prepare(llama())
-        with pytest.raises(IsotrainError, match="save_model"):
-            model.save_pretrained(tmp_path)
         with pytest.raises(IsotrainError, match="save_model"):
             safetensors.torch.save(model.lm_head.state_dict())
 

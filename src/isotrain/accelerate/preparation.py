@@ -25,7 +25,7 @@ from isotrain.accelerate.plugins import edits
 from isotrain.accelerate.state import shared
 from isotrain.accelerate.stepping import AcceleratedOptimizer, AcceleratedScheduler, GradientState
 from isotrain.accelerate.unsupported import device_map_error, unsupported
-from isotrain.accelerate.weights import gather_in_save_pretrained
+from isotrain.accelerate.weights import save_half_weights_alone
 from isotrain.config import Config
 from isotrain.config.document import Node
 from isotrain.engine import Engine
@@ -95,7 +95,7 @@ class Prepared:
         self.models += models
         for model in models:
             self._remember(model, model)
-            gather_in_save_pretrained(model)
+            save_half_weights_alone(model)
         for key, optimizer in optimizers.items():
             self.optimizers.append(AcceleratedOptimizer(optimizer, self._gradients, self._step))
             self._remember(fresh[key], self.optimizers[-1])

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import copy
 import functools
-import tempfile
 from dataclasses import dataclass
+from types import MethodType
 from typing import Any
 
 from torch import Tensor, nn
@@ -14,6 +14,7 @@ from isotrain import checkpoint, pytree
 from isotrain.accelerate.arguments import Location
 from isotrain.accelerate.operations import whole
 from isotrain.accelerate.state import current_mesh
+from isotrain.checkpoint.own_saves import is_whole, showing
 from isotrain.engine import Engine
 from isotrain.layout import Layout
 from isotrain.parallel.data.parameter import ShardedParameter
@@ -61,32 +62,19 @@ def save_model(engine: Engine, model: nn.Module, folder: Location, max_shard_byt
         checkpoint.save_model(state, mesh, folder, max_shard_bytes)
 
 
-def gather_in_save_pretrained(model: nn.Module) -> None:
-    """Scripts end with `save_pretrained`, which reads raw storage and so cannot take shards."""
+def save_half_weights_alone(model: nn.Module) -> None:
+    """Where `get_state_dict` needs no other process, neither does `save_pretrained`."""
     module = uncompiled(model)
-    if hasattr(type(module), "save_pretrained") and not is_whole(module):
-        vars(module)["save_pretrained"] = functools.partial(_save_pretrained, module)
+    if is_whole(module) or (gathering := vars(module).get("save_pretrained")) is None:
+        return
 
+    @functools.wraps(save := gathering.__func__)
+    def alone(module: nn.Module, *args: Any, **options: Any) -> Any:
+        half = _half_weights(module) if options.get("state_dict") is None else None
+        with showing(module, half or {}):
+            return save(module, *args, **options)
 
-def _save_pretrained(module: Any, save_directory: Location, *args: Any, **options: Any) -> Any:
-    save = functools.partial(type(module).save_pretrained, module)
-    if options.get("state_dict") is not None or is_whole(module):
-        return save(save_directory, *args, **options)
-    with without_modes():
-        state = _half_weights(module) or checkpoint.whole_state_dict(
-            _Weights(module), current_mesh()
-        )
-    # Not every library's save_pretrained takes a state_dict.
-    vars(module)["state_dict"] = lambda *args, **kwargs: dict(state)
-    try:
-        if state:
-            return save(save_directory, *args, **options)
-        # The others have nothing to write, but peft may run a sharded prompt encoder.
-        options.pop("push_to_hub", None)
-        with tempfile.TemporaryDirectory() as unused:
-            return save(unused, *args, **options)
-    finally:
-        del vars(module)["state_dict"]
+    vars(module)["save_pretrained"] = MethodType(alone, module)
 
 
 @dataclass(frozen=True)
@@ -98,7 +86,3 @@ class _Weights:
 
     def loaded(self) -> None:
         """Nothing depends on these weights."""
-
-
-def is_whole(model: nn.Module) -> bool:
-    return not any(isinstance(p, Wrapper) for p in model.parameters())

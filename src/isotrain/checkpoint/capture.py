@@ -12,6 +12,7 @@ import xxhash
 from torch import Tensor, nn
 
 from isotrain.checkpoint import adapters, pretrained
+from isotrain.checkpoint.export import describe_export
 from isotrain.checkpoint.parts import held_boxes, is_whole_here, tied_names
 from isotrain.checkpoint.run import Registered, Run
 from isotrain.errors import InputError, IsotrainError
@@ -82,7 +83,7 @@ class Capture:
         self._tensors: dict[str, Tensor] = {}
         self._values: dict[str, Any] = {}
         self._objects = run.objects()
-        weights = run.weights()
+        self._weights = weights = run.weights()
         self._training = stored.Training(
             step=step,
             models=[self._model(numbered("model", i), w) for i, w in enumerate(weights)],
@@ -143,6 +144,9 @@ class Capture:
         mesh = self._run.mesh
         plan = Plan(Manifest(), {key for key in self._of_models if not self.is_buffer(key)})
         if index == 0:
+            for number, model in enumerate(self._run.models):
+                if export := describe_export(model.module, self._weights[number]):
+                    self._training.exports[number] = export
             plan.manifest = Manifest(
                 layout=str(mesh.layout),
                 mesh=mesh.sizes,

@@ -3,7 +3,6 @@
 import functools
 import itertools
 import os
-import re
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -17,16 +16,11 @@ from torch import Tensor
 from isotrain.checkpoint import adapters, pretrained, replicas
 from isotrain.checkpoint.agreement import on_main, together
 from isotrain.checkpoint.parts import tied_names, trained
-from isotrain.checkpoint.provenance import Rewrite, dry_run, stand_ins
+from isotrain.checkpoint.provenance import Rewrite, dry_run, makings, stand_ins
 from isotrain.errors import InputError
 from isotrain.formats import files
-from isotrain.formats.base import Contents, TensorInfo
-from isotrain.formats.huggingface import (
-    INDEX_FILE,
-    MAX_SHARD_BYTES,
-    SINGLE_FILE,
-    HuggingFaceWriter,
-)
+from isotrain.formats.base import Contents, Export, TensorInfo
+from isotrain.formats.huggingface import MAX_SHARD_BYTES, HuggingFaceWriter, stem_of
 from isotrain.formats.remote import RemotePath
 from isotrain.formats.safetensors_file import in_file_order
 from isotrain.formats.staging import begin_staging, move_in
@@ -35,7 +29,6 @@ from isotrain.sharding.sharded import Sharded
 from isotrain.sharding.state import ModelState
 
 _STAGING = ".saving-model"
-_SHARD = re.compile(r"model-\d+-of-\d+(-[0-9a-f]{8})?\.safetensors")
 
 
 @dataclass
@@ -74,10 +67,39 @@ def save_model(
     if drifted := replicas.differences(trained(model), mesh.host_world):
         raise replicas.drift_error(drifted, mesh.phase.step, ", so the model was not saved")
     with _staged(folder, mesh) as staging:
-        if adapters.has_adapters(module):
+        # diffusers has no call that saves its adapters from given tensors.
+        if adapters.has_adapters(module) and not pretrained.is_diffusers(module):
             _write_adapters(module, tensors, mesh, staging)
         else:
             _write_weights(module, tensors, mesh, staging, max_shard_bytes)
+
+
+def describe_export(module: Any, tensors: Mapping[str, Tensor]) -> Export | None:
+    """For a checkpoint, so that `ckpt convert` writes what `save_model` does, without the model."""
+    try:
+        if not (configs := _config_files(module, tensors)):
+            return None
+        if getattr(getattr(module, "active_peft_config", None), "is_prompt_learning", False):
+            return Export({}, None)  # peft runs the prompt encoder to save it.
+        return Export(configs, makings(*_rewriting(module, tensors)))
+    except Exception:  # Whatever the model's library makes of a dry run, the run must be saved.
+        return Export({}, None)
+
+
+def _config_files(module: Any, tensors: Mapping[str, Tensor]) -> dict[str, str]:
+    if adapters.has_adapters(module):
+        return adapters.config_files(module)
+    return pretrained.config_files(module, tensors.values())
+
+
+def _rewriting(module: Any, tensors: Mapping[str, Tensor]) -> tuple[Rewrite, Mapping[str, Tensor]]:
+    """What turns tensors of the model into those of its library's files, and which it takes."""
+    if adapters.has_adapters(module):
+        return functools.partial(adapters.as_stored, module, adapters.active(module)), tensors
+    if pretrained.is_pretrained(module):
+        kept = pretrained.without_implied(module, tensors)
+        return functools.partial(pretrained.as_stored, module), kept
+    return dict, tensors
 
 
 def _whole(tensor: Tensor) -> Tensor:
@@ -87,10 +109,7 @@ def _whole(tensor: Tensor) -> Tensor:
 def _write_weights(
     module: Any, tensors: Mapping[str, Tensor], mesh: Mesh, staging: _Staging, max_shard_bytes: int
 ) -> None:
-    rewrite: Rewrite = dict
-    if pretrained.is_pretrained(module):
-        tensors = pretrained.without_implied(module, tensors)
-        rewrite = functools.partial(pretrained.as_stored, module)
+    rewrite, tensors = _rewriting(module, tensors)
     stored = dry_run(rewrite, tensors)
     by_sources: dict[tuple[str, ...], list[str]] = {}
     for name, (_, sources, _) in stored.items():
@@ -101,7 +120,7 @@ def _write_weights(
     gathered = ({name: _whole(tensors[name]) for name in sources} for sources, _ in batches)
 
     def write() -> None:
-        configs = pretrained.config_files(module, tensors.values())
+        configs = _config_files(module, tensors)
         contents = Contents(infos, files={name: text.encode() for name, text in configs.items()})
         store = staging.destination if isinstance(staging.destination, RemotePath) else None
         writer = HuggingFaceWriter(staging.folder, contents, max_shard_bytes, store)
@@ -178,12 +197,11 @@ def _publish(staging: _Staging) -> None:
     if (folder / "README.md").exists():
         for file in staging.folder.rglob("README.md"):
             file.unlink()
-    has_weights = any((staging.folder / name).exists() for name in (SINGLE_FILE, INDEX_FILE))
-    withdrawn = [folder / INDEX_FILE] if has_weights and not staging.sent else []
+    stems = set(map(stem_of, [*staging.sent, *staging.folder.iterdir()])) - {None}
+    withdrawn = [folder / f"{stem}.safetensors.index.json" for stem in stems if not staging.sent]
     new = {*staging.sent, *move_in(staging.folder, folder, withdrawn)}
-    if has_weights or staging.sent:
-        old = sorted(set(files.children(folder)) - new)
-        files.remove(path for path in old if path.name in (SINGLE_FILE, INDEX_FILE))
-        files.remove(path for path in old if _SHARD.fullmatch(path.name))
-        files.sync(folder)
+    old = sorted(path for path in set(files.children(folder)) - new if stem_of(path) in stems)
+    files.remove(path for path in old if "-of-" not in path.name)
+    files.remove(path for path in old if "-of-" in path.name)
+    files.sync(folder)
     shutil.rmtree(staging.folder, ignore_errors=True)

@@ -45,8 +45,15 @@ def is_pretrained(module: nn.Module) -> bool:
     return modeling is not None and isinstance(module, modeling.PreTrainedModel)
 
 
+def is_diffusers(module: nn.Module) -> bool:
+    modeling = sys.modules.get("diffusers.models.modeling_utils")
+    return modeling is not None and isinstance(module, modeling.ModelMixin)
+
+
 def config_files(module: Any, tensors: Iterable[Tensor]) -> dict[str, str]:
     """The text of `config.json` and, for a model that generates, `generation_config.json`."""
+    if is_diffusers(module) and hasattr(module, "to_json_string"):
+        return {"config.json": module.to_json_string()}
     if not is_pretrained(module):
         return {}
     config = copy.deepcopy(module.config)

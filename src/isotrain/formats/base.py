@@ -69,6 +69,15 @@ class OptimizerState:
 
 
 @dataclass(frozen=True)
+class Export:
+    """What `save_model` would write of a model, as recorded by the run that had the model."""
+
+    files: dict[str, str]
+    tensors: dict[str, Any] | None
+    """Published name -> its making, as `formats.published` reads it. None if that takes code."""
+
+
+@dataclass(frozen=True)
 class Training:
     """Which tensors of a training checkpoint are weights, and which optimizer state."""
 
@@ -76,6 +85,8 @@ class Training:
     """For each model, its `state_dict` name -> a key of `Contents.tensors`."""
     optimizers: list[OptimizerState] = field(default_factory=list)
     step: int | None = None
+    exports: dict[int, Export] = field(default_factory=dict)
+    """By number, for the models of transformers, diffusers and peft."""
 
 
 @dataclass(frozen=True)

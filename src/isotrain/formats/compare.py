@@ -7,6 +7,7 @@ import torch
 
 from isotrain.formats.base import Progress, Reader, numbered
 from isotrain.formats.orbax.optax import torch_state
+from isotrain.formats.published import published
 from isotrain.formats.training import aliases
 from isotrain.formats.tree import Lazy, Tree, lazy_tensors
 
@@ -69,8 +70,7 @@ def _line_up(
     a: Reader, b: Reader, weights_only: bool
 ) -> tuple[str, dict[str, Lazy], dict[str, Lazy]]:
     """Formats name the same weight differently, so finds the names under which most agree."""
-    of_runs = a.contents.training is not None and b.contents.training is not None
-    weights = ("weights", _weights(a, of_runs), _weights(b, of_runs))
+    weights = ("weights", _weights(a, b), _weights(b, a))
     if weights_only:
         return weights
     stored = ("all tensors", lazy_tensors(a), lazy_tensors(b))
@@ -82,9 +82,13 @@ def _line_up(
     return max(stored, weights, key=lambda pair: len(pair[1].keys() & pair[2].keys()))
 
 
-def _weights(reader: Reader, every_model: bool) -> dict[str, Lazy]:
+def _weights(reader: Reader, other: Reader) -> dict[str, Lazy]:
+    """Of two runs, every model. Against a bare model, the first, as published if that fits."""
     weights, training = lazy_tensors(reader.weights()), reader.contents.training
-    for number in range(1, len(training.models)) if training and every_model else ():
+    if other.contents.training is None:
+        choices = [tree.tensors, weights] if (tree := published(reader)) else [weights]
+        return max(choices, key=lambda choice: len(choice.keys() & other.tensors.keys()))
+    for number in range(1, len(training.models)) if training else ():
         tensors = lazy_tensors(reader.weights(number))
         weights |= {f"{numbered('model', number)}/{name}": lazy for name, lazy in tensors.items()}
     return weights

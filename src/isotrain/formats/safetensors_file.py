@@ -98,9 +98,11 @@ def in_file_order(tensors: Mapping[str, TensorInfo]) -> list[str]:
     return sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize)
 
 
-def encode_header(tensors: Mapping[str, TensorInfo]) -> bytes:
+def encode_header(
+    tensors: Mapping[str, TensorInfo], metadata: Mapping[str, str] | None = None
+) -> bytes:
     """The first bytes of a file in which the tensors follow in this order."""
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    header: dict[str, object] = {"__metadata__": {"format": "pt", **(metadata or {})}}
     end = 0
     for name, info in tensors.items():
         if info.dtype not in _CODES or name == "__metadata__":

@@ -37,6 +37,12 @@ def write_side_files(folder: Path, files: Mapping[str, Path | bytes]) -> None:
             (folder / name).write_bytes(source.read_bytes())
 
 
+def side_bytes(files: Mapping[str, Path | bytes], name: str) -> bytes:
+    """What one of the files holds, or nothing if there is no such file."""
+    source = files.get(name, b"")
+    return source if isinstance(source, bytes) else source.read_bytes()
+
+
 def side_json(files: Mapping[str, Path | bytes], name: str) -> dict[str, Any]:
     """The object in one of the files, or an empty one if there is no such file."""
     source = files.get(name, b"{}")

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn, optim
 
+from isotrain.checkpoint.own_saves import gathering_saves
 from isotrain.errors import InputError, IsotrainError
 from isotrain.nn import MoE
 from isotrain.nn.replacement import restore_forward
@@ -134,6 +135,8 @@ class Parallelism:
                 intercept(module, functools.partial(in_local_view, self.step.view))
             if self.pipeline is not None and hasattr(module, "generation_config"):
                 self._set(module, "generate", without_cache(module.generate))
+            for name, save in gathering_saves(module, self.mesh).items() if self.store else ():
+                self._set(module, name, save)
             self._undo.callback(restore_forward, module)
 
     def _set(self, owner: object, name: str, value: Any) -> None:

@@ -79,7 +79,7 @@ class Sharded(Wrapper):
         if name in ("untyped_storage", "storage", "data_ptr"):
             if is_called_by("safetensors"):
                 raise IsotrainError(
-                    "safetensors and save_pretrained read a tensor's memory, where this rank has "
+                    "safetensors reads a tensor's memory, where this rank has "
                     "only a part of it. Use engine.save_model, or engine.get_state_dict."
                 )
             return func(args[0].local)

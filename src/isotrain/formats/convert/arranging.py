@@ -10,8 +10,10 @@ from isotrain.formats import hub, reshaping
 from isotrain.formats.base import Reader, dtype_name
 from isotrain.formats.convert.options import CAST_DTYPES, Options
 from isotrain.formats.files import locate
+from isotrain.formats.huggingface import is_adapter
 from isotrain.formats.orbax import optax
 from isotrain.formats.orbax.writer import is_storable
+from isotrain.formats.published import export_of, published
 from isotrain.formats.recognition import open_checkpoint
 from isotrain.formats.rules.apply import apply_to_training, apply_to_tree
 from isotrain.formats.rules.schema import Rule
@@ -19,6 +21,8 @@ from isotrain.formats.side_files import find_side_files, json_bytes, side_json
 from isotrain.formats.training import TrainingState, aliases, stored_names
 from isotrain.formats.tree import Tree
 from isotrain.text import encoding_of
+
+_BY_CODE = "Build the model, and call engine.load_weights and engine.save_model."
 
 
 def choose(reader: Reader, options: Options, notes: list[str]) -> Tree:
@@ -31,6 +35,8 @@ def choose(reader: Reader, options: Options, notes: list[str]) -> Tree:
             raise InputError(f"{reader.path} is not a training checkpoint with several models.")
         if training and len(training.models) > 1 and options.model is None:
             notes.append(f"This is the first of {len(training.models)} models. See --model.")
+        if options.to == "hf" and (exported := _as_published(reader, options, notes)):
+            return exported
         tree = Tree.of(model)
         # transformers ties weights again by itself. Other modules need all their names.
         if options.to == "hf" and ("config.json" in tree.files or options.config_from):
@@ -59,6 +65,39 @@ def choose(reader: Reader, options: Options, notes: list[str]) -> Tree:
     return selected
 
 
+def _as_published(reader: Reader, options: Options, notes: list[str]) -> Tree | None:
+    """What `save_model` would write, unless the options work on the model's own names."""
+    number = options.model or 0
+    if (export := export_of(reader, number)) is None:
+        return None
+    if options.rules or options.select:
+        if export.tensors is None or any(name != of for name, of in export.tensors.items()):
+            notes.append(
+                "--select and --rules work on the model's state_dict, and its library's files "
+                "name or arrange those tensors otherwise. For from_pretrained, leave them out."
+            )
+        return None
+    if export.tensors is None:
+        raise InputError(
+            f"What the model in {reader.path} publishes is computed by its own code. {_BY_CODE}"
+        )
+    return published(reader, number)
+
+
+def _fit_for_loading(tree: Tree, reader: Reader, options: Options, notes: list[str]) -> None:
+    """With `config.json` in a folder, `from_pretrained` takes the weights for a whole model's."""
+    if is_adapter(tree.contents()):
+        if options.max_shard_bytes:
+            raise InputError("An adapter is always one file, so leave out --max-shard-size.")
+        tree.files = {name: file for name, file in tree.files.items() if name != "config.json"}
+        notes.append("This is an adapter, which is loaded on top of its base model.")
+    elif any(".base_layer." in name or ".lora_A." in name for name in tree.tensors):
+        problem = f"{reader.path} has peft's layers, but does not record their adapter's config."
+        if "config.json" in tree.files:
+            raise InputError(f"{problem} from_pretrained would leave them random. {_BY_CODE}")
+        notes.append(f"{problem} Only load_state_dict can take them. {_BY_CODE}")
+
+
 def arrange(
     tree: Tree, reader: Reader, rules: list[Rule], options: Options, notes: list[str]
 ) -> Tree:
@@ -68,6 +107,8 @@ def arrange(
     if options.dtype:
         _cast(tree, CAST_DTYPES[options.dtype])
     tree = _lay_out(tree, reader, rules, options, notes)
+    if options.to == "hf":
+        _fit_for_loading(tree, reader, options, notes)
     return _without_unstorable_values(tree, options.to, notes)
 
 

@@ -1,6 +1,7 @@
 """The JSON file that describes a checkpoint. Its appearance is what makes a checkpoint exist."""
 
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,7 +12,7 @@ from pydantic import BaseModel, Field, NonNegativeInt
 
 from isotrain.errors import InputError, IsotrainError
 from isotrain.formats import untrusted
-from isotrain.formats.base import CheckpointError, TensorInfo, dtype_name
+from isotrain.formats.base import CheckpointError, Export, TensorInfo, dtype_name
 from isotrain.formats.boxes import Box, box_at, cover_exactly, lies_inside
 from isotrain.formats.native.cutting import PIECE_BYTES
 
@@ -22,7 +23,8 @@ VERSION = 1
 # Any of torch's, unlike the other formats.
 DTYPES = {dtype_name(d): d for d in vars(torch).values() if isinstance(d, torch.dtype)}
 
-FileName = Annotated[str, Field(pattern=r"^\w[\w.-]{0,199}$")]
+_FILE_NAME = r"^\w[\w.-]{0,199}$"
+FileName = Annotated[str, Field(pattern=_FILE_NAME)]
 
 
 class NewerVersion(InputError):
@@ -85,6 +87,7 @@ class Training(BaseModel):
     finite: bool | None = None
     models: list[dict[str, str]] = []
     optimizers: list[Optimizer] = []
+    exports: dict[int, Export] = {}
 
 
 class Manifest(BaseModel):
@@ -172,6 +175,9 @@ def _problems(manifest: Manifest) -> Iterator[str]:
         if size != file.size:
             yield f"accounts for {size} of the {file.size} bytes of {file.name}."
     training = manifest.training or Training()
+    for name in (name for export in training.exports.values() for name in export.files):
+        if not re.fullmatch(_FILE_NAME, name):
+            yield f"has a model's file with the impossible name {name!r}."
     tensors = [stored for model in training.models for stored in model.values()]
     leaves = [s for o in training.optimizers for slots in o.state.values() for s in slots.values()]
     leaves += [of_rank(name, rank) for name, ranks in manifest.ranks.items() for rank in ranks]

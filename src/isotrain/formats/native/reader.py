@@ -67,7 +67,8 @@ def _contents(folder: Path, manifest: Manifest) -> Contents:
             )
             for optimizer in manifest.training.optimizers
         ]
-        training = Training(manifest.training.models, optimizers, manifest.training.step)
+        stored = manifest.training
+        training = Training(stored.models, optimizers, stored.step, stored.exports)
     embedded = {name: text.encode() for name, text in manifest.side_files.items()}
     return Contents(
         tensors={name: tensor.info for name, tensor in manifest.tensors.items()},

@@ -58,7 +58,10 @@ def describe(contents: Contents) -> Manifest:
     if (training := contents.training) is not None:
         optimizers = [_describe_optimizer(optimizer) for optimizer in training.optimizers]
         manifest.training = Training(
-            step=training.step, models=training.models, optimizers=optimizers
+            step=training.step,
+            models=training.models,
+            optimizers=optimizers,
+            exports=training.exports,
         )
     return manifest
 
