@@ -25,11 +25,8 @@ def run(library, scripts, ranks, env=None):
         for name, script in scripts.items():
             lib.utils.set_seed(0)
             results[name] = script(lib)
-            if library == "accelerate":
-                lib.state.AcceleratorState._reset_state()
-                lib.state.GradientState._reset_state()
-            else:
-                lib.state.shared.arguments = None
+            lib.state.AcceleratorState._reset_state()
+            lib.state.GradientState._reset_state()
         return results
 
     env = {"ACCELERATE_USE_CPU": "true", **(env or {})}
@@ -283,3 +280,30 @@ def language_model(lib, folder, resume_from=None):
     state = accelerator.get_state_dict(model)
     accelerator.wait_for_everyone()
     return record | {"weights": copied(state) if accelerator.is_main_process else {}}
+
+
+def like_ddp(lib):
+    """An input's gradient, the model's own `no_sync`, and a loader made without `prepare`."""
+    accelerator = lib.Accelerator(cpu=True)
+    model, x = accelerator.prepare(network()), rows(2)[accelerator.process_index]["x"][None]
+    x = x.to(accelerator.device).requires_grad_()
+    with model.no_sync() if accelerator.num_processes > 1 else accelerator.no_sync(model):
+        accelerator.backward(model(x).sum())
+    accelerator.backward(model(2 * x).sum())
+    accelerator.unscale_gradients()
+    record = {"input": x.grad, "weights": [p.grad.clone() for p in model.parameters()]}
+
+    prepare = lib.data_loader.prepare_data_loader
+    settings = {"use_seedable_sampler": True, "data_seed": 5, "even_batches": False}
+    record["dealt"] = [
+        [batch for _ in range(2) for batch in loader]
+        for processes, index in ((1, 0), (3, 2), (None, None))
+        for loader in [prepare(DataLoader(range(9), 2, True), None, processes, index, **settings)]
+    ]
+    shown, record["shown"] = lib.state.GradientState(), []
+    accelerator.gradient_accumulation_steps = 2
+    for _ in accelerator.prepare(DataLoader(range(5))):
+        with accelerator.accumulate(model):
+            record["shown"].append([shown.sync_gradients, shown.end_of_dataloader, shown.num_steps])
+    decorated = accelerator.on_process(process_index=1)(lambda: 1)
+    return record | {"ran": decorated() or 0}

@@ -33,6 +33,7 @@ SCRIPTS = {
     "two models": scripts.two_models,
     "by hand": scripts.by_hand,
     "collectives": scripts.collectives,
+    "like DDP": scripts.like_ddp,
     "second accelerator": scripts.second_accelerator,
 }
 CASES = [(name, ranks) for ranks in (1, 2) for name in [*SCRIPTS, "hooks", "language_model"]]

@@ -120,6 +120,17 @@ def test_optimizers_with_losses_of_their_own_skip_apart():
     assert engine.loss_scale == 4
 
 
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("turns", "expected"), [("01" * 4, [4, 4, 4, 8, 8, 8, 8, 16]), ("0001", [4, 4, 8, 8])]
+)
+def test_a_round_of_several_optimizers_counts_once(turns, expected):
+    engine = Engine(precision="fp16,initial_scale=4,growth_interval=2")
+    models = [nn.Linear(1, 1) for _ in range(2)]
+    pairs = [engine.prepare(model, optim.SGD(model.parameters(), lr=0.01)) for model in models]
+    assert [scales(engine, *pairs[int(turn)], ".")[0] for turn in turns] == expected
+
+
 def test_a_run_that_only_skips_says_so():
     with pytest.warns(IsotrainWarning, match="skipped at the lowest loss scale"):
         scales(*run("initial_scale=2"), "x" * 9)

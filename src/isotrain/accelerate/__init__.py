@@ -3,7 +3,7 @@
 The reference here is Accelerate, with its per-process batches, and not one plain process.
 """
 
-from isotrain.accelerate import logging, state, tracking, utils
+from isotrain.accelerate import logging, paths, state, tracking, utils
 from isotrain.accelerate.accelerator import Accelerator
 from isotrain.accelerate.arguments import (
     AutocastKwargs,
@@ -14,14 +14,15 @@ from isotrain.accelerate.arguments import (
     InitProcessGroupKwargs,
 )
 from isotrain.accelerate.loader import skip_first_batches
+from isotrain.accelerate.operations import synchronize_rng_states
 from isotrain.accelerate.plugins import (
     DeepSpeedPlugin,
     FullyShardedDataParallelPlugin,
     ParallelismConfig,
 )
+from isotrain.accelerate.probes import probe_or_refusal as __getattr__  # noqa: F401
 from isotrain.accelerate.running import find_executable_batch_size, notebook_launcher
 from isotrain.accelerate.state import PartialState
-from isotrain.accelerate.unsupported import refusal as __getattr__  # noqa: F401
 
 # The release whose behaviour this follows. Scripts compare it before they use newer members.
 __version__ = "1.16.0"
@@ -42,6 +43,9 @@ __all__ = [
     "notebook_launcher",
     "skip_first_batches",
     "state",
+    "synchronize_rng_states",
     "tracking",
     "utils",
 ]
+
+paths.add_modules(__name__)

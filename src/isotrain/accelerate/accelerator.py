@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
@@ -25,6 +24,7 @@ from isotrain.accelerate.arguments import (
     Location,
     ProjectConfiguration,
 )
+from isotrain.accelerate.joining import Call
 from isotrain.accelerate.plugins import (
     DeepSpeedPlugin,
     FullyShardedDataParallelPlugin,
@@ -35,11 +35,10 @@ from isotrain.accelerate.preparation import Prepared
 from isotrain.accelerate.state import AcceleratorState, Arguments, shared
 from isotrain.accelerate.stepping import AcceleratedScheduler, GradientState
 from isotrain.accelerate.tracking import Tracking
-from isotrain.accelerate.unsupported import unsupported
+from isotrain.accelerate.unsupported import MEMBERS, unsupported
 from isotrain.config import Precision
 from isotrain.engine import Engine
 from isotrain.errors import InputError, WarnOnce
-from isotrain.torch_internals import uncompiled
 from isotrain.tracking import LogWith
 from isotrain.units import parse_size
 
@@ -113,7 +112,7 @@ class Accelerator(Tracking, AcceleratorState):
         self._start = functools.partial(
             Prepared,
             gradients=self.gradient_state,
-            loading=self.dataloader_config,
+            loading=functools.partial(getattr, weakref.proxy(self), "dataloader_config"),
             rng_types=rng_types or (),
             device_placement=device_placement,
             broadcast_buffers=ddp.broadcast_buffers,
@@ -141,6 +140,28 @@ class Accelerator(Tracking, AcceleratorState):
         shared.mixed_precision = engine.precision.dtype.replace("fp32", "no")
 
     # ---- What scripts read
+
+    def __getattr__(self, name: str) -> Any:
+        if name in MEMBERS:
+            raise AttributeError(str(unsupported(f"Accelerator.{name}", MEMBERS[name])))
+        if name in DataLoaderConfiguration.__dataclass_fields__:
+            return getattr(self.dataloader_config, name)
+        return object.__getattribute__(self, name)
+
+    is_fsdp2 = False  # No model has FSDP's methods.
+
+    @property
+    def multi_device(self) -> bool:
+        return self.use_distributed and self.device.type != "cpu"
+
+    @property
+    def save_iteration(self) -> int:
+        return self.project_configuration.iteration
+
+    @property
+    def should_save_model(self) -> bool:
+        """Every process may call `save_model`, and where weights are sharded, must."""
+        return True
 
     @property
     def engine(self) -> Engine:
@@ -196,6 +217,7 @@ class Accelerator(Tracking, AcceleratorState):
 
     def prepare(self, *objects: Any, device_placement: Sequence[bool | None] | None = None) -> Any:
         """Models, optimizers, loaders and schedulers, in order. Models are changed in place."""
+        _ = self.mixed_precision  # Raises if the state has been reset since.
         if device_placement is not None and len(device_placement) != len(objects):
             raise InputError(f"device_placement needs {len(objects)} entries, one for each object.")
         made = self._prepared.prepare(objects, device_placement or [None] * len(objects))
@@ -222,14 +244,7 @@ class Accelerator(Tracking, AcceleratorState):
         self, model: nn.Module, keep_fp32_wrapper: bool = True, keep_torch_compile: bool = True
     ) -> nn.Module:
         """A prepared model has no wrapper, so only `torch.compile`'s can come off."""
-        if not keep_fp32_wrapper and self.native_amp:
-            self._warn(
-                "keep_fp32_wrapper",
-                f"keep_fp32_wrapper=False has no effect: the model still computes in "
-                f"{self.mixed_precision} and returns float32. For a plain model, load "
-                "get_state_dict(model) into a new one.",
-            )
-        return model if keep_torch_compile else uncompiled(model)
+        return weights.extract_model_from_parallel(model, keep_fp32_wrapper, keep_torch_compile)
 
     @contextlib.contextmanager
     def accumulate(self, *models: nn.Module) -> Iterator[None]:
@@ -256,6 +271,39 @@ class Accelerator(Tracking, AcceleratorState):
     def no_sync(self, model: nn.Module | None = None) -> contextlib.AbstractContextManager[None]:
         return self.engine.no_sync()
 
+    def trigger_sync_in_backward(self, model: nn.Module) -> contextlib.AbstractContextManager[None]:
+        """Backward passes inside sum the gradients, also within `no_sync`."""
+        return self.engine.mesh.phase.during(syncs_gradients=True)
+
+    @contextlib.contextmanager
+    def join_uneven_inputs(
+        self, joinables: Sequence[Any], even_batches: bool | None = None
+    ) -> Iterator[None]:
+        """Around a pass in which the processes have different numbers of batches.
+
+        Those that finish early add zeros to the others' gradients, for all prepared models,
+        whichever `joinables` lists. `even_batches` replaces the loaders' own setting inside.
+        """
+        with contextlib.ExitStack() as stack:
+            for prepared in self._training.loaders if even_batches is not None else ():
+                if (dealt := prepared.dealt) is not None:
+                    stack.callback(setattr, dealt, "even_batches", dealt.even_batches)
+                    dealt.even_batches = bool(even_batches)
+                else:
+                    self._warn(
+                        "even_batches",
+                        "Overriding even_batches is only supported for map-style datasets that are "
+                        "not dispatched. Any other loader's last round is filled.",
+                    )
+            is_even = self.even_batches if even_batches is None else even_batches
+            if self.num_processes > 1 and not is_even:
+                stack.enter_context(self._training.joined())
+            yield
+
+    def maybe_context_parallel(self, *args: Any, **kwargs: Any) -> contextlib.nullcontext[None]:
+        """Nothing is left to do: under `cp` the model splits its sequences itself."""
+        return contextlib.nullcontext()
+
     def autocast(
         self, autocast_handler: AutocastKwargs | None = None
     ) -> contextlib.AbstractContextManager[Any]:
@@ -272,12 +320,19 @@ class Accelerator(Tracking, AcceleratorState):
                 "yet every optimizer.step() is taken. Put each batch inside that block.",
             )
         steps = self.gradient_accumulation_steps
+        syncs = self.engine.mesh.phase.syncs_gradients
+        self._training.announce(Call.BACKWARD if syncs else Call.NO_SYNC_BACKWARD)
         self.engine.backward(loss / steps if steps > 1 else loss, **kwargs)
 
+    def unscale_gradients(self, optimizer: Any = None) -> None:
+        """Nothing is left to do: `backward` has taken fp16's loss scale out of the gradients."""
+
     def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> Tensor:
+        self._training.announce(Call.CLIP_GRAD_NORM)
         return self.engine.clip_grad_norm_(parameters, max_norm, norm_type)
 
     def clip_grad_value_(self, parameters: Any, clip_value: float) -> None:
+        self._training.announce(Call.CLIP_GRAD_VALUE)
         self.engine.clip_grad_value_(parameters, clip_value)
 
     def free_memory(self, *objects: Any) -> list[None]:
@@ -370,13 +425,7 @@ class Accelerator(Tracking, AcceleratorState):
 
     def save(self, obj: Any, f: Any, safe_serialization: bool = False) -> None:
         """`torch.save` on the main process. If `obj` has sharded tensors, all must call it."""
-        obj = weights.with_whole_tensors(obj)
-        each_host = self.project_configuration.save_on_each_node
-        if self.is_local_main_process if each_host else self.is_main_process:
-            if safe_serialization:
-                safetensors.torch.save_file(obj, f, metadata={"format": "pt"})
-            else:
-                torch.save(obj, f)
+        weights.save(obj, f, self.project_configuration.save_on_each_node, safe_serialization)
 
 
 def _added(hooks: Any, hook: Callable[..., None]) -> RemovableHandle:

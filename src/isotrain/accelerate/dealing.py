@@ -73,7 +73,16 @@ class DealtBatches:
         self.skip = 0
         self.remainder = 0
         self._deal = deal
-        self._even = even and deal.processes > 1
+        self.even_batches = even
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.batch_sampler, name)
+
+    @property
+    def _even(self) -> bool:
+        return self.even_batches and self._deal.processes > 1
 
     def __len__(self) -> int:
         deal, batches = self._deal, len(cast(Sized, self.batch_sampler))

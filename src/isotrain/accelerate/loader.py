@@ -13,10 +13,13 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler
 
 from isotrain import pytree
+from isotrain.accelerate import operations
 from isotrain.accelerate.arguments import DataLoaderConfiguration
 from isotrain.accelerate.dealing import Deal, DealtBatches, DealtStream
 from isotrain.accelerate.dispatch import Dispatcher
+from isotrain.accelerate.state import current_mesh
 from isotrain.accelerate.stepping import GradientState
+from isotrain.accelerate.unsupported import unsupported
 from isotrain.errors import InputError, IsotrainWarning
 from isotrain.rng import generators
 from isotrain.runtime.mesh import Mesh
@@ -24,10 +27,29 @@ from isotrain.runtime.mesh import Mesh
 _END = object()
 
 
+class SeedableRandomSampler(RandomSampler):
+    """A `RandomSampler` whose order follows from `data_seed`, or torch's seed, and the epoch."""
+
+    def __init__(self, *args: Any, data_seed: int | None = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.initial_seed = torch.initial_seed() if data_seed is None else data_seed
+        self.generator: torch.Generator = self.generator or torch.Generator()
+        self.epoch = 0
+
+    def __iter__(self) -> Iterator[int]:
+        self.generator.manual_seed(self.initial_seed + self.epoch)
+        yield from super().__iter__()
+        self.epoch += 1
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+
 class AcceleratedLoader(DataLoader[Any]):
     """Has the attributes of the user's loader. It reads one batch ahead, to know its last.
 
-    `level` are the process's generators that every pass sets to the main process's state.
+    Every pass sets the generators of `rng_types` to the main process's state. `place` is the
+    index and the number of processes to deal for, if those are not the job's.
     """
 
     def __init__(
@@ -35,13 +57,15 @@ class AcceleratedLoader(DataLoader[Any]):
         loader: DataLoader[Any],
         mesh: Mesh,
         options: DataLoaderConfiguration,
-        gradients: GradientState,
-        level: Sequence[torch.Generator] = (),
-        on_device: bool = True,
+        rng_types: Iterable[str] = (),
+        device: torch.device | None = None,
+        place: tuple[int, int] | None = None,
     ) -> None:
+        loader = _seedable(loader, options.data_seed) if options.use_seedable_sampler else loader
         vars(self).update(vars(loader))
-        self._mesh, self._options, self._gradients = mesh, options, gradients
-        self._original, self._on_device = loader, on_device
+        self._mesh, self._options = mesh, copy.copy(options)
+        self._original, self._device = loader, device
+        self._place = place or (mesh.data.index, mesh.data.size)
         self._peers = mesh.along("control", *mesh.model_axes, host=True)
         self._indexes: Any = (
             loader.sampler if loader.batch_sampler is None else loader.batch_sampler
@@ -52,9 +76,10 @@ class AcceleratedLoader(DataLoader[Any]):
         if self._dealt is None and not options.even_batches and self._deal.processes > 1:
             note = "even_batches=False has no effect on a stream or with dispatch_batches: the last"
             warnings.warn(f"{note} round is filled.", IsotrainWarning, stacklevel=2)
-        self._seed = torch.initial_seed() if options.data_seed is None else options.data_seed
         self._order = self._order_generators()
-        self._level = [*level, *self._order]
+        self._level = operations.named_generators(rng_types, mesh.device)
+        # A loader that one process of several reads alone has an order of its own.
+        self._level += self._order if self._deal.processes > 1 or mesh.data.size == 1 else []
         self._start: list[Any] = []
         self._resuming = False
         self._abandoned = False
@@ -70,6 +95,11 @@ class AcceleratedLoader(DataLoader[Any]):
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         stateful = self._options.use_stateful_dataloader
         return self.pass_from(self._position if self._resuming and stateful else 0)
+
+    @property
+    def dealt(self) -> DealtBatches | None:
+        """This process's batches of indices, unless the loader is a stream or is dispatched."""
+        return self._dealt
 
     @property
     def total_batch_size(self) -> int:
@@ -100,7 +130,7 @@ class AcceleratedLoader(DataLoader[Any]):
         # After a `break`, the unbroken run draws a new order, unless the script asks for the rest.
         self._resuming &= skip > 0 or not self._abandoned
         self.end_of_dataloader, self._position, self._abandoned = False, skip, False
-        self._gradients.loaders.append(self)
+        GradientState.loaders.append(self)
         try:
             with self._starting():
                 if self._dealt is not None:
@@ -108,8 +138,8 @@ class AcceleratedLoader(DataLoader[Any]):
                 batches = itertools.islice(self._batches, skip, None)
                 batch = next(batches, _END)
             while batch is not _END:
-                if self._on_device:
-                    batch = pytree.to_device(batch, self._mesh.device)
+                if self._device is not None:
+                    batch = pytree.to_device(batch, self._device)
                 following = next(batches, _END)
                 self.end_of_dataloader = following is _END
                 self._position += 1
@@ -118,8 +148,8 @@ class AcceleratedLoader(DataLoader[Any]):
                 batch = following
             self.iteration, self._position, self.end_of_dataloader = self.iteration + 1, 0, False
         finally:
-            self._gradients.loaders.remove(self)
-            self._abandoned = self._position > 0 and self not in self._gradients.loaders
+            GradientState.loaders.remove(self)
+            self._abandoned = self._position > 0 and self not in GradientState.loaders
 
     def state_dict(self) -> dict[str, Any]:
         """Enough to repeat the current pass's order, or after its last batch, to start the next."""
@@ -160,12 +190,7 @@ class AcceleratedLoader(DataLoader[Any]):
             if resuming:
                 generators.set_states(self._drawn_from, self._start)
             self.set_epoch(self.iteration)
-            if self._options.use_seedable_sampler and isinstance(self._sampler, RandomSampler):
-                self._order[0].manual_seed(self._seed + self.iteration)
-            if self._level and self._mesh.job.size > 1:
-                self._mesh.rollcall.meet("the start of a shuffled loader's pass")
-                states = self._mesh.host_world.broadcast_object(generators.get_states(self._level))
-                generators.set_states(self._level, states)
+            operations.level(self._level, self._mesh, "the start of a shuffled loader's pass")
             self._level_peers()
             self._start = generators.get_states(self._drawn_from)
             yield
@@ -179,15 +204,20 @@ class AcceleratedLoader(DataLoader[Any]):
             generators.set_states(chosen, states)
 
     def _plan_deal(self) -> Deal:
-        data, source = self._mesh.data, self._indexes
+        source = self._indexes
         size, drop_last = getattr(source, "batch_size", None), getattr(source, "drop_last", False)
-        return Deal(data.index, data.size, size, self._options.split_batches, drop_last)
+        return Deal(*self._place, size, self._options.split_batches, drop_last)
 
     def _plan_batches(self) -> DataLoader[Any] | Dispatcher:
         loader, deal, options = self._original, self._deal, self._options
         streamed = isinstance(loader.dataset, IterableDataset)
         self._dealt: DealtBatches | None = None
         if streamed if options.dispatch_batches is None else options.dispatch_batches:
+            if self._place != (self._mesh.data.index, self._mesh.data.size):
+                raise InputError(
+                    "Dispatched batches go to the job's own processes. Leave out num_processes and "
+                    "process_index, or give dispatch_batches=False."
+                )
             return Dispatcher(loader, deal, self._mesh)
         # A copy keeps the loader's class and every option, and DataLoader bars plain assignment.
         own = copy.copy(loader)
@@ -195,6 +225,7 @@ class AcceleratedLoader(DataLoader[Any]):
         if not streamed:
             self._dealt = DealtBatches(self._indexes, deal, options.even_batches)
             vars(own)["sampler" if loader.batch_sampler is None else "batch_sampler"] = self._dealt
+            vars(self)["batch_sampler"] = own.batch_sampler
         elif deal.batch_size is None:
             whole = Deal(deal.index, deal.processes, 1, False, deal.drop_last)
             vars(own)["dataset"] = DealtStream(loader.dataset, whole)
@@ -218,6 +249,51 @@ class AcceleratedLoader(DataLoader[Any]):
                 owner.generator = torch.Generator().manual_seed(seed)
         generator = getattr(owner, "generator", None)
         return [generator] if isinstance(generator, torch.Generator) else []
+
+
+def _seedable(loader: DataLoader[Any], seed: int | None) -> DataLoader[Any]:
+    """A copy of the loader with a `SeedableRandomSampler` in place of its `RandomSampler`."""
+    key = "sampler" if loader.batch_sampler is None else "batch_sampler"
+    indexes = copy.copy(getattr(loader, key))
+    if not isinstance(old := getattr(indexes, "sampler", indexes), RandomSampler):
+        return loader
+    settings = old.data_source, old.replacement, old.num_samples, old.generator
+    new, own = SeedableRandomSampler(*settings, data_seed=seed), copy.copy(loader)
+    if old is not indexes:
+        indexes.sampler = new
+    vars(own)[key] = new if old is indexes else indexes
+    return own
+
+
+def prepare_data_loader(
+    dataloader: DataLoader[Any],
+    device: torch.device | None = None,
+    num_processes: int | None = None,
+    process_index: int | None = None,
+    split_batches: bool = False,
+    put_on_device: bool = False,
+    rng_types: Sequence[str] | None = None,
+    dispatch_batches: bool | None = None,
+    even_batches: bool = True,
+    **options: Any,
+) -> AcceleratedLoader:
+    """The batches of one process, as `Accelerator.prepare` deals them, but in no checkpoint.
+
+    `options` are the other fields of `DataLoaderConfiguration`. For every batch on each process:
+    `prepare_data_loader(loader, num_processes=1, process_index=0)`.
+    """
+    mesh = current_mesh()
+    for name in ("slice_fn_for_dispatch", "torch_device_mesh"):
+        if options.pop(name, None) is not None:
+            raise unsupported(f"prepare_data_loader({name}=...)", "Leave it out.")
+    index = mesh.data.index if process_index is None else process_index
+    if not 0 <= index < (processes := num_processes or mesh.data.size):
+        raise InputError(f"There is no process {index} among {processes}.")
+    if dispatch_batches is None and not put_on_device:
+        dispatch_batches = False
+    loading = DataLoaderConfiguration(split_batches, dispatch_batches, even_batches, **options)
+    device = torch.device(device or mesh.device) if put_on_device else None
+    return AcceleratedLoader(dataloader, mesh, loading, rng_types or (), device, (index, processes))
 
 
 class _Rest:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import zlib
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -10,10 +11,21 @@ from torch import Tensor
 
 from isotrain import pytree
 from isotrain.accelerate.state import current_mesh
+from isotrain.accelerate.unsupported import unsupported
 from isotrain.batch.collectives import gather_rows
 from isotrain.errors import InputError, IsotrainError, suggest
+from isotrain.rng import generators
 from isotrain.runtime.mesh import Mesh
 from isotrain.sharding.wrapper import Wrapper
+
+
+class DistributedOperationException(IsotrainError):
+    """The processes gave a collective tensors that do not go together."""
+
+
+def wait_for_everyone() -> None:
+    """Wait until every process is here."""
+    current_mesh().rollcall.meet("wait_for_everyone")
 
 
 def whole(tensor: Tensor) -> Tensor:
@@ -96,16 +108,65 @@ def pad_across_processes(
     mesh = current_mesh()
 
     def pad(own: Tensor) -> Tensor:
-        if not -own.ndim <= dim < own.ndim:
+        fits = -own.ndim <= dim < own.ndim
+        sizes = own.ndim, own.shape[dim] if fits else 0
+        ndims, lengths = zip(*mesh.rollcall.meet_data("pad_across_processes", sizes), strict=True)
+        if len(set(ndims)) > 1:
+            raise DistributedOperationException(
+                f"pad_across_processes needs as many dimensions on every process, but got {ndims}."
+            )
+        if not fits:
             return own
-        lengths = mesh.rollcall.meet_data("pad_across_processes", [own.shape[dim]])
         shape = list(own.shape)
-        shape[dim] = max(length for (length,) in lengths) - own.shape[dim]
+        shape[dim] = max(lengths) - own.shape[dim]
         own = whole(own)
         padding = own.new_full(shape, pad_index)
         return torch.cat([padding, own] if pad_first else [own, padding], dim)
 
     return pytree.map_tensors(pad, tensor)
+
+
+def copy_tensor_to_devices(tensor: Tensor | None = None) -> Tensor:
+    """On every process, the tensor that one of them gives. The others give None."""
+    mesh = current_mesh()
+    mesh.rollcall.meet_data("copy_tensor_to_devices")
+    forms = mesh.host_data.gather_objects(None if tensor is None else (tensor.shape, tensor.dtype))
+    if not (given := [form for form in forms if form]):
+        raise DistributedOperationException("copy_tensor_to_devices got None on every process.")
+    own = torch.zeros(given[0][0], dtype=given[0][1]) if tensor is None else tensor
+    total: Tensor = reduce(own.to(mesh.device), "sum")
+    return total
+
+
+def synchronize_rng_states(
+    rng_types: Iterable[str], generator: torch.Generator | None = None
+) -> None:
+    """Give every process the main one's state of the generators `torch`, `cuda` or `generator`."""
+    mesh = current_mesh()
+    level(named_generators(rng_types, mesh.device, generator), mesh, "synchronize_rng_states")
+
+
+def synchronize_rng_state(rng_type: str, generator: torch.Generator | None = None) -> None:
+    """`synchronize_rng_states`, for one generator."""
+    synchronize_rng_states([rng_type], generator)
+
+
+def named_generators(
+    rng_types: Iterable[str], device: torch.device, generator: torch.Generator | None = None
+) -> list[torch.Generator]:
+    """Those of the named generators that exist."""
+    if unknown := sorted((wanted := set(rng_types)) - {"generator", "torch", "cuda"}):
+        raise unsupported(f"rng_types {unknown}", "Choose from generator, torch and cuda.")
+    found = [generator, *generators.torch_generators(device)]
+    kinds = zip(("generator", "torch", "cuda"), found, strict=False)
+    return [each for kind, each in kinds if kind in wanted and each is not None]
+
+
+def level(chosen: list[torch.Generator], mesh: Mesh, call: str) -> None:
+    if chosen and mesh.job.size > 1:
+        mesh.rollcall.meet(call)
+        states = mesh.host_world.broadcast_object(generators.get_states(chosen))
+        generators.set_states(chosen, states)
 
 
 def send_to_device(tensor: Any, device: torch.device | str, non_blocking: bool = False) -> Any:
@@ -118,5 +179,7 @@ def _copy_for(mesh: Mesh, call: str, tensor: Tensor) -> Tensor:
     codes = mesh.rollcall.meet_data(call, [zlib.crc32(kind.encode())])
     if any(code != codes[0] for code in codes):
         kinds = ", ".join(mesh.host_data.gather_objects(kind))
-        raise IsotrainError(f"{call} needs the same shape on every process, but got {kinds}.")
+        raise DistributedOperationException(
+            f"{call} needs the same shape on every process, but got {kinds}."
+        )
     return tensor.to(mesh.device, copy=True, memory_format=torch.contiguous_format)

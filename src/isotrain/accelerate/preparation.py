@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import warnings
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,8 +16,11 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
+from isotrain.accelerate import saving
 from isotrain.accelerate.arguments import DataLoaderConfiguration
+from isotrain.accelerate.joining import Call, Join
 from isotrain.accelerate.loader import AcceleratedLoader
+from isotrain.accelerate.operations import named_generators
 from isotrain.accelerate.placeholders import (
     DummyOptim,
     DummyScheduler,
@@ -32,7 +38,9 @@ from isotrain.engine import Engine
 from isotrain.errors import InputError, IsotrainWarning
 from isotrain.parallel.data.reducer import is_stored
 from isotrain.rng import generators
+from isotrain.runtime.phase import Phase
 from isotrain.sharding.wrapper import Wrapper
+from isotrain.torch_internals import uncompiled
 
 
 class Prepared:
@@ -42,29 +50,28 @@ class Prepared:
         self,
         config: Config,
         gradients: GradientState,
-        loading: DataLoaderConfiguration,
+        loading: Callable[[], DataLoaderConfiguration],
         *,
         rng_types: Sequence[str],
         device_placement: bool,
         broadcast_buffers: bool,
         step_with_optimizer: bool,
     ) -> None:
-        if unknown := sorted(set(rng_types) - {"generator", "torch", "cuda"}):
-            raise unsupported(f"rng_types {unknown}", "Choose from generator, torch and cuda.")
         self.engine = Engine(config.layout, config.precision, config=config, global_batch=False)
         self.engine.checkpointer.register("accumulation", gradients)
         self.models: list[nn.Module] = []
         self.optimizers: list[AcceleratedOptimizer] = []
+        self.schedulers: list[Any] = []
+        self.loaders: list[AcceleratedLoader] = []
         self.has_stepped = False
         self._gradients, self._loading = gradients, loading
+        self._join: Join | None = None
         self._clipping = config.loop.gradient_clipping
         self._device_placement = device_placement
         self._broadcast_buffers = broadcast_buffers
         self._step_with_optimizer = step_with_optimizer
-        kinds = zip(
-            ("torch", "cuda"), generators.torch_generators(self.engine.device), strict=False
-        )
-        self._level = [generator for kind, generator in kinds if kind in rng_types]
+        named_generators(rng_types, self.engine.device)  # Refuses unknown ones now.
+        self._rng_types = rng_types
         self._made: dict[int, tuple[Any, Any]] = {}
 
     def prepare(self, objects: Sequence[Any], placements: Sequence[bool | None]) -> list[Any]:
@@ -96,6 +103,8 @@ class Prepared:
         for model in models:
             self._remember(model, model)
             save_half_weights_alone(model)
+            if not hasattr(type(uncompiled(model)), "no_sync"):
+                vars(uncompiled(model))["no_sync"] = _NoSync(self.engine.mesh.phase)
         for key, optimizer in optimizers.items():
             self.optimizers.append(AcceleratedOptimizer(optimizer, self._gradients, self._step))
             self._remember(fresh[key], self.optimizers[-1])
@@ -112,7 +121,7 @@ class Prepared:
         given = getattr(scheduler, "optimizer", None)
         _, own = self._made.get(id(given), (None, None))
         optimizers = self.optimizers if own is None else [own]
-        times = 1 if self._loading.split_batches else self.engine.mesh.data.size
+        times = 1 if self._loading().split_batches else self.engine.mesh.data.size
         followed = optimizers if self._step_with_optimizer else None
         if isinstance(scheduler, DummyScheduler):
             if own is None:
@@ -122,7 +131,29 @@ class Prepared:
         elif self._deepspeed.get("scheduler"):
             raise _given_twice("scheduler", "DummyScheduler")
         self.engine.checkpointer.register("scheduler", scheduler)
+        self.schedulers.append(scheduler)
         return AcceleratedScheduler(scheduler, followed, self._gradients, times)
+
+    @contextlib.contextmanager
+    def joined(self) -> Iterator[None]:
+        if saving.is_sharded(self.engine.layout):
+            raise unsupported(
+                f"uneven inputs in the layout '{self.engine.layout}', which shards the state",
+                "Use even_batches=True, or zero=0 without tp, cp, pp and ep.",
+            )
+        optimizers = [each.optimizer for each in self.optimizers]
+        counters = [*self.schedulers, self._gradients]
+        self._join = Join(self.engine, optimizers, counters, self._take_step)
+        try:
+            yield
+            self._join.follow()
+        finally:
+            self._join = None
+
+    def announce(self, call: Call, number: int = 0) -> None:
+        """Before a collective of a training step, for the processes that have no batch left."""
+        if self._join is not None:
+            self._join.announce(call, number)
 
     @property
     def _deepspeed(self) -> dict[str, Any]:
@@ -170,13 +201,21 @@ class Prepared:
             )
 
     def _loader(self, loader: DataLoader[Any], placed: bool) -> AcceleratedLoader:
-        made = AcceleratedLoader(
-            loader, self.engine.mesh, self._loading, self._gradients, self._level, placed
-        )
+        mesh = self.engine.mesh
+        device = mesh.device if placed else None
+        made = AcceleratedLoader(loader, mesh, self._loading(), self._rng_types, device)
+        self.loaders.append(made)
         self.engine.checkpointer.register("loader", made)
         return made
 
     def _step(self, optimizer: Optimizer, closure: Any) -> tuple[Any, bool]:
+        if self._join is not None:
+            if closure is not None:
+                raise unsupported("a closure in join_uneven_inputs", "Use even_batches=True.")
+            self.announce(Call.STEP, [each.optimizer for each in self.optimizers].index(optimizer))
+        return self._take_step(optimizer, closure)
+
+    def _take_step(self, optimizer: Optimizer, closure: Any = None) -> tuple[Any, bool]:
         self.has_stepped = True
         if limit := self._clipping:
             parameters = [p for group in optimizer.param_groups for p in group["params"]]
@@ -197,9 +236,23 @@ class Prepared:
                         by_dtype[buffer.dtype].append(buffer.data)
         for buffers in by_dtype.values():
             flat = torch.cat([buffer.flatten() for buffer in buffers])
-            mesh.data.broadcast(flat.view(torch.uint8))
+            mesh.data.broadcast(flat.view(torch.uint8), (self._join and self._join.leader) or 0)
             for buffer, part in zip(buffers, flat.split([b.numel() for b in buffers]), strict=True):
                 buffer.copy_(part.view_as(buffer))
+
+
+@dataclass(frozen=True, eq=False)
+class _NoSync:
+    """DDP's `no_sync`, on a prepared model."""
+
+    phase: Phase
+
+    def __call__(self) -> contextlib.AbstractContextManager[None]:
+        return self.phase.during(syncs_gradients=False)
+
+    def __reduce__(self) -> Any:
+        # A copy of the model is a plain model, which has nothing to sum.
+        return functools.partial, (contextlib.nullcontext,)
 
 
 def _given_twice(what: str, placeholder: str) -> InputError:

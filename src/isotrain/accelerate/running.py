@@ -16,6 +16,7 @@ import torch
 from isotrain.accelerate.state import Function, PartialState
 from isotrain.accelerate.unsupported import unsupported
 from isotrain.errors import IsotrainError
+from isotrain.extras import require
 
 _NO_MEMORY = ("out of memory", "can't allocate memory", "CUDNN_STATUS_NOT_SUPPORTED")
 
@@ -47,6 +48,13 @@ def notebook_launcher(
     if use_port is not None:
         print("Without effect in isotrain: use_port (a free one is taken)", file=sys.stderr)
     return launch(function, args, num_processes, precision=mixed_precision, **options)
+
+
+def tqdm(*args: Any, main_process_only: bool = True, **options: Any) -> Any:
+    """tqdm's bar, shown once on each host unless `main_process_only` is false."""
+    if main_process_only and not PartialState().is_local_main_process:
+        options["disable"] = True
+    return require("tqdm.auto", "hub", "A progress bar").tqdm(*args, **options)
 
 
 def release_memory(*objects: Any) -> list[None]:

@@ -22,13 +22,14 @@ from isotrain.accelerate.plugins import (
     FullyShardedDataParallelPlugin,
     ParallelismConfig,
 )
+from isotrain.accelerate.stepping import GradientState
 from isotrain.config import Precision
 from isotrain.errors import InputError
 from isotrain.layout import Layout
 from isotrain.runtime.job import join
 from isotrain.runtime.mesh import Mesh
 
-__all__ = ["AcceleratorState", "DistributedType", "PartialState", "is_initialized"]
+__all__ = ["AcceleratorState", "DistributedType", "GradientState", "PartialState", "is_initialized"]
 
 Function = Callable[..., Any]
 
@@ -72,6 +73,9 @@ def current_mesh(cpu: bool = False) -> Mesh:
 
 class PartialState:
     """Joins the job, and tells its processes apart."""
+
+    # Accelerate compares the shapes in collectives only when this is set; isotrain always does.
+    debug = True
 
     def __init__(self, cpu: bool = False) -> None:
         current_mesh(cpu)
@@ -149,6 +153,24 @@ class PartialState:
     def on_last_process(self, function: Function) -> Function:
         return _only_if(self.is_last_process, function)
 
+    def on_process(
+        self, function: Function | None = None, process_index: int | None = None
+    ) -> Function:
+        """As `@accelerator.on_process(process_index=1)`. Of ranks that are one process, one."""
+        if function is None:
+            return functools.partial(self.on_process, process_index=process_index)
+        is_named = self.process_index == process_index and self._mesh.data.ranks[0] == 0
+        return _only_if(is_named or not self.use_distributed, function)
+
+    def on_local_process(
+        self, function: Function | None = None, local_process_index: int | None = None
+    ) -> Function:
+        """As `@accelerator.on_local_process(local_process_index=1)`."""
+        if function is None:
+            return functools.partial(self.on_local_process, local_process_index=local_process_index)
+        is_named = self.local_process_index == local_process_index
+        return _only_if(is_named or not self.use_distributed, function)
+
     @contextlib.contextmanager
     def split_between_processes(self, inputs: Any, apply_padding: bool = False) -> Iterator[Any]:
         """This process's run of a list, tuple, tensor or dataset, or of each in a mapping.
@@ -195,9 +217,21 @@ class AcceleratorState(PartialState):
         if not is_initialized():
             raise InputError("Make an Accelerator before AcceleratorState, or use PartialState.")
 
+    @staticmethod
+    def _reset_state(reset_partial_state: bool = False) -> None:
+        """Private in name only: scripts call it before an Accelerator with other settings."""
+        shared.mixed_precision = shared.deepspeed_plugin = shared.arguments = None
+        if reset_partial_state:
+            shared.mesh = None
+
     @property
     def mixed_precision(self) -> str:
-        return shared.mixed_precision or "no"
+        if shared.mixed_precision is None:
+            raise AttributeError(
+                "`AcceleratorState` object has no attribute `mixed_precision`. This happens if "
+                "`AcceleratorState._reset_state()` was called. Make a new Accelerator."
+            )
+        return shared.mixed_precision
 
     @property
     def deepspeed_plugin(self) -> DeepSpeedPlugin | None:

@@ -22,16 +22,44 @@ class Pass(Protocol):
 
 
 class GradientState:
-    """Counts batches, and says in `sync_gradients` whether this one ends a step."""
+    """Counts batches, and says in `sync_gradients` whether this one ends a step.
+
+    `GradientState()` shows that of the Accelerator which was made, or has accumulated, last.
+    """
 
     # One list for the process, so that any Accelerator can gather for any loader.
     loaders: ClassVar[list[Pass]] = []
+    _latest: ClassVar[GradientState | None] = None
 
-    def __init__(self, plugin: GradientAccumulationPlugin) -> None:
-        self.plugin = plugin
-        self.set_num_steps(plugin.num_steps)
-        self.sync_gradients = True
-        self.batches = 0
+    def __init__(
+        self, gradient_accumulation_plugin: GradientAccumulationPlugin | None = None
+    ) -> None:
+        if gradient_accumulation_plugin is not None:
+            self.plugin = gradient_accumulation_plugin
+            self.set_num_steps(self.plugin.num_steps)
+            self.sync_gradients = True
+            self.batches = 0
+            GradientState._latest = self
+
+    def __getattr__(self, name: str) -> Any:
+        latest = GradientState._latest or GradientState(GradientAccumulationPlugin())
+        return object.__getattribute__(latest, name)
+
+    @staticmethod
+    def _reset_state() -> None:
+        GradientState._latest = None
+
+    @property
+    def sync_with_dataloader(self) -> bool:
+        return self.plugin.sync_with_dataloader
+
+    @property
+    def active_dataloader(self) -> Pass | None:
+        return self.loaders[-1] if self.loaders else None
+
+    @property
+    def in_dataloader(self) -> bool:
+        return bool(self.loaders)
 
     @property
     def num_steps(self) -> int:
@@ -52,6 +80,7 @@ class GradientState:
 
     def next_batch(self) -> None:
         """A loader's last batch always ends a step."""
+        GradientState._latest = self
         ends_pass = self.plugin.sync_with_dataloader and self.end_of_dataloader
         self.batches = 0 if ends_pass else self.batches + 1
         self.sync_gradients = self.batches % self.num_steps == 0

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import copy
 import functools
+import warnings
 from dataclasses import dataclass
 from types import MethodType
 from typing import Any
 
+import safetensors.torch
+import torch
 from torch import Tensor, nn
 
 from isotrain import checkpoint, pytree
 from isotrain.accelerate.arguments import Location
 from isotrain.accelerate.operations import whole
-from isotrain.accelerate.state import current_mesh
+from isotrain.accelerate.state import current_mesh, shared
 from isotrain.checkpoint.own_saves import is_whole, showing
 from isotrain.engine import Engine
+from isotrain.errors import IsotrainWarning
 from isotrain.layout import Layout
 from isotrain.parallel.data.parameter import ShardedParameter
 from isotrain.runtime.mesh import Mesh
@@ -45,7 +49,42 @@ def _half_weights(module: nn.Module) -> dict[str, Any] | None:
     return {name: copies.get(id(value), value) for name, value in state.items()}
 
 
-def with_whole_tensors(value: Any) -> Any:
+def save(
+    obj: Any, f: Any, save_on_each_node: bool = False, safe_serialization: bool = False
+) -> None:
+    """`torch.save` on the main process. If `obj` has sharded tensors, all must call it."""
+    obj, job = _with_whole_tensors(obj), current_mesh().job
+    if (job.local_rank if save_on_each_node else job.rank) == 0:
+        if safe_serialization:
+            safetensors.torch.save_file(obj, f, metadata={"format": "pt"})
+        else:
+            torch.save(obj, f)
+
+
+def extract_model_from_parallel(
+    model: nn.Module,
+    keep_fp32_wrapper: bool = True,
+    keep_torch_compile: bool = True,
+    recursive: bool = False,
+) -> nn.Module:
+    """A prepared model has no wrapper at any depth, so only `torch.compile`'s can come off."""
+    if not keep_fp32_wrapper and shared.mixed_precision not in (None, "no"):
+        warnings.warn(
+            f"keep_fp32_wrapper=False has no effect: the model still computes in "
+            f"{shared.mixed_precision} and returns float32. For a plain model, load "
+            "get_state_dict(model) into a new one.",
+            IsotrainWarning,
+            stacklevel=2,
+        )
+    return model if keep_torch_compile else uncompiled(model)
+
+
+def is_compiled_module(module: nn.Module) -> bool:
+    """Whether this is what `torch.compile` made of a module."""
+    return uncompiled(module) is not module
+
+
+def _with_whole_tensors(value: Any) -> Any:
     sharded = any(isinstance(leaf, Wrapper) for leaf in pytree.leaves(value))
     return pytree.map_tensors(whole, value) if sharded else value
 
@@ -68,11 +107,11 @@ def save_half_weights_alone(model: nn.Module) -> None:
     if is_whole(module) or (gathering := vars(module).get("save_pretrained")) is None:
         return
 
-    @functools.wraps(save := gathering.__func__)
+    @functools.wraps(inner := gathering.__func__)
     def alone(module: nn.Module, *args: Any, **options: Any) -> Any:
         half = _half_weights(module) if options.get("state_dict") is None else None
         with showing(module, half or {}):
-            return save(module, *args, **options)
+            return inner(module, *args, **options)
 
     vars(module)["save_pretrained"] = MethodType(alone, module)
 

@@ -59,6 +59,8 @@ class Step:
         self._routes = self.view.routes if self.view else local if tracker.is_active else None
         on_leaf = self.view.routes.gradients.set_aside if self.view and tracker.is_active else None
         self.reducer = Reducer(self.store, tracker.warn, policy, on_leaf) if self.store else None
+        if self.reducer is not None and not tracker.is_global:
+            self.reducer.leaf_factor = self.mesh.data.size
         self.pipeline = Pipeline(tracker, self.store) if self.store and layout.pp > 1 else None
         self.models: list[ParallelModel] = []
         self.optimizers: list[ParallelOptimizer] = []
@@ -331,7 +333,8 @@ class Step:
             self.phase.latest = None
             self.reducer.flush()
             self.store.unsharder.reset()
-            if not self.policy.allows_step(optimizer.optimizer, optimizer.all_parameters()):
+            turn = self.optimizers.index(optimizer), len(self.optimizers)
+            if not self.policy.allows_step(optimizer.all_parameters(), *turn):
                 optimizer.skip()
                 return
             # Each rank steps its shard, and all-gathers the new weights unless zero=3.

@@ -162,9 +162,9 @@ class Policy:
             return factor
         return self.scaler.unscaling(gradients) * (1 if factor is None else factor)
 
-    def allows_step(self, optimizer: object, parameters: Sequence[Tensor]) -> bool:
+    def allows_step(self, parameters: Sequence[Tensor], number: int, optimizers: int) -> bool:
         """Called on every rank, once the gradients are whole and unscaled."""
-        return self.scaler is None or self.scaler.allows_step(parameters)
+        return self.scaler is None or self.scaler.allows_step(parameters, number, optimizers)
 
     @property
     def step_was_skipped(self) -> bool:

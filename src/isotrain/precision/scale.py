@@ -30,23 +30,30 @@ class LossScale:
         self.tensor = torch.full((), self.value, dtype=torch.float32, device=mesh.device)
         self.step_was_skipped = False
         self._good_steps = self._overflows = self._skips_at_floor = 0
-        # What the scale has been told since the latest backward pass.
-        self._verdicts: set[bool] = set()
+        # The optimizers that have stepped in this round, by number, and whether each skipped.
+        self._round: dict[int, bool] = {}
 
     def unscaling(self, gradients: Sequence[Tensor]) -> Tensor:
         """The factor for one backward pass's gradients. It does not wait for the device."""
-        self._verdicts.clear()
         return torch.where(self._overflowed(gradients), math.nan, 1 / self.tensor)
 
-    def allows_step(self, parameters: Sequence[Tensor]) -> bool:
+    def allows_step(self, parameters: Sequence[Tensor], number: int, optimizers: int) -> bool:
+        """A round ends when all the `optimizers` have stepped, or when one comes again."""
         gradients = [local_elements(p.grad) for p in parameters if p.grad is not None]
         self.step_was_skipped = skipped = bool(self._overflowed(gradients))
-        if skipped and skipped not in self._verdicts:
+        if number in self._round:
+            self._end_round()
+        if skipped and not any(self._round.values()):
             self._back_off()
-        elif not self._verdicts:
-            self._count_good_step()
-        self._verdicts.add(skipped)
+        self._round[number] = skipped
+        if len(self._round) >= optimizers:
+            self._end_round()
         return not skipped
+
+    def _end_round(self) -> None:
+        if not any(self._round.values()):
+            self._count_good_step()
+        self._round = {}
 
     def _overflowed(self, gradients: Sequence[Tensor]) -> Tensor:
         found = torch.zeros_like(self.tensor)
@@ -79,8 +86,10 @@ class LossScale:
         self.tensor.fill_(self.value)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"scale": self.value, "good_steps": self._good_steps, "overflows": self._overflows}
+        counts = {"good_steps": self._good_steps, "overflows": self._overflows}
+        return {"scale": self.value, **counts, "round": dict(self._round)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._good_steps, self._overflows = state["good_steps"], state["overflows"]
+        self._round = dict(state.get("round", {}))
         self._set(state["scale"])

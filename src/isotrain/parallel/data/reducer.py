@@ -55,6 +55,8 @@ class Reducer:
     ) -> None:
         """`on_leaf` takes charge of the gradients of leaves that are not in the store."""
         self._on_leaf = on_leaf
+        # Where the ranks' losses are averaged, an input gets its own rank's gradient, as in DDP.
+        self.leaf_factor = 1
         self._store, self._mesh, self._warn = store, store.mesh, warn
         self._hooks: list[RemovableHandle] = []
         self._watched = 0
@@ -135,6 +137,9 @@ class Reducer:
             graph = walk(roots)
             arrivals = self._arrivals(graph, inputs)
             hooks, unit_order = unsharder.register_backward_hooks(graph.nodes)
+            if (factor := self.leaf_factor) != 1:
+                others = (leaf for _, leaf in graph.leaves if self._store.record_of(leaf) is None)
+                hooks += [leaf.register_hook(lambda g: g * factor) for leaf in others]
             writers = [] if inputs else self._direct_writers(graph)
             sharers = [] if inputs else self._sharers(graph)
             del graph
