@@ -289,7 +289,10 @@ def like_ddp(lib):
     x = x.to(accelerator.device).requires_grad_()
     with model.no_sync() if accelerator.num_processes > 1 else accelerator.no_sync(model):
         accelerator.backward(model(x).sum())
-    accelerator.backward(model(2 * x).sum())
+    if accelerator.is_main_process:
+        accelerator.backward(model(2 * x).sum())
+    else:
+        accelerator.backward(model(3 * x).mean())
     accelerator.unscale_gradients()
     record = {"input": x.grad, "weights": [p.grad.clone() for p in model.parameters()]}
 

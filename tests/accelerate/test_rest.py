@@ -125,11 +125,8 @@ def test_accelerates_names_are_there_or_say_what_to_use(lib):
         except AttributeError as error:
             assert f"does not support Accelerator.{name}. " in str(error)
     for name in (n for n in vars(accelerate.utils) if n.endswith("_available")):
-        is_built_in = name in (
-            "is_deepspeed_available",
-            "is_torchdata_stateful_dataloader_available",
-        )
-        if DEVICE == "cpu" and not is_built_in:
+        # The first two are built in, and the third is a switch of Accelerate's.
+        if DEVICE == "cpu" and not any(word in name for word in ("deepspeed", "stateful", "rich")):
             assert getattr(lib.utils, name)() == bool(getattr(accelerate.utils, name)()), name
 
     from isotrain.accelerate.hooks import AlignDevicesHook

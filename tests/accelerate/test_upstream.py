@@ -24,7 +24,6 @@ UNSUMMED = "Gradients in sync when they should not be"
 # docs/migration.md says why.
 DIFFER = {
     "test_distributed_sync": UNSUMMED,
-    "test_distributed_sync_multiple_fwd": UNSUMMED,
     "test_gradient_accumulation": UNSUMMED,
     "test_gradient_accumulation_with_opt_and_scheduler": UNSUMMED,
     "test_can_join_uneven_inputs": "in place of loss.backward",

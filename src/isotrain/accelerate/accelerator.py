@@ -138,6 +138,7 @@ class Accelerator(Tracking, AcceleratorState):
             fill_in(deepspeed, config, self.gradient_accumulation_steps)
         shared.mesh, shared.deepspeed_plugin, shared.arguments = engine.mesh, deepspeed, arguments
         shared.mixed_precision = engine.precision.dtype.replace("fp32", "no")
+        shared.warn = self._warn
 
     # ---- What scripts read
 

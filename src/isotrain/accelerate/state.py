@@ -24,7 +24,7 @@ from isotrain.accelerate.plugins import (
 )
 from isotrain.accelerate.stepping import GradientState
 from isotrain.config import Precision
-from isotrain.errors import InputError
+from isotrain.errors import InputError, WarnOnce
 from isotrain.layout import Layout
 from isotrain.runtime.job import join
 from isotrain.runtime.mesh import Mesh
@@ -52,6 +52,7 @@ class _Shared:
     mixed_precision: str | None = None
     deepspeed_plugin: DeepSpeedPlugin | None = None
     arguments: Arguments | None = None
+    warn: WarnOnce | None = None
 
 
 shared = _Shared()

@@ -68,13 +68,12 @@ def extract_model_from_parallel(
     recursive: bool = False,
 ) -> nn.Module:
     """A prepared model has no wrapper at any depth, so only `torch.compile`'s can come off."""
-    if not keep_fp32_wrapper and shared.mixed_precision not in (None, "no"):
-        warnings.warn(
+    if not keep_fp32_wrapper and shared.warn and shared.mixed_precision not in (None, "no"):
+        shared.warn(
+            "keep_fp32_wrapper",
             f"keep_fp32_wrapper=False has no effect: the model still computes in "
             f"{shared.mixed_precision} and returns float32. For a plain model, load "
             "get_state_dict(model) into a new one.",
-            IsotrainWarning,
-            stacklevel=2,
         )
     return model if keep_torch_compile else uncompiled(model)
 

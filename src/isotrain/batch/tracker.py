@@ -34,7 +34,7 @@ from isotrain.batch.states import (
 from isotrain.batch.writes import Writes
 from isotrain.errors import InputError, IsotrainError, WarnOnce
 from isotrain.rng.shared import Randomness
-from isotrain.runtime.lines import user_site
+from isotrain.runtime.lines import Site, user_site
 from isotrain.runtime.mesh import Mesh
 from isotrain.sharding.batch import BatchShard
 from isotrain.sharding.wrapper import full_tensor_of
@@ -220,7 +220,8 @@ class RowTracker:
         elif self.divides_batch:
             formula = as_formula(loss)
         else:
-            formula = Term("replicated", loss, 1, loss.dtype, user_site())
+            # Ranks with batches of their own average their losses, from whichever line.
+            formula = Term("replicated", loss, 1, loss.dtype, Site("backward"))
         read = Loss(formula, self.propagator.branches.take())
         self.warn_of(cause for term in read.terms.values() for cause in term.causes)
         if self.divides_batch:
