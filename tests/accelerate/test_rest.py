@@ -17,8 +17,10 @@ BATCHES = (1, 5, 3)
 
 
 def parts():
-    torch.manual_seed(0)
-    model = network().double().to(DEVICE)
+    model, generator = network().double(), torch.Generator().manual_seed(0)
+    for parameter in model.parameters():
+        nn.init.normal_(parameter, generator=generator)
+    model.to(DEVICE)
     optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
     return model, optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
 

@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ _PACKAGES = {
     **dict.fromkeys(("bnb", "4bit_bnb", "8bit_bnb", "bitsandbytes_multi_backend"), "bitsandbytes"),
     "fp8": "torchao",
 }
-_ANSWERS = {
+_ANSWERS: dict[str, Callable[[], bool]] = {
     "cuda": torch.cuda.is_available,
     "rocm": lambda: torch.version.hip is not None and torch.cuda.is_available(),
     "bf16": lambda: not torch.cuda.is_available() or torch.cuda.is_bf16_supported(),
@@ -36,7 +37,7 @@ def probe_or_refusal(name: str) -> Any:
 
 def _is_available(what: str, *_: Any, **__: Any) -> bool:
     if what in _ANSWERS:
-        return bool(_ANSWERS[what]())
+        return _ANSWERS[what]()
     return importlib.util.find_spec(_PACKAGES.get(what, what)) is not None
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import functools
-import warnings
 from dataclasses import dataclass
 from types import MethodType
 from typing import Any
@@ -19,7 +18,6 @@ from isotrain.accelerate.operations import whole
 from isotrain.accelerate.state import current_mesh, shared
 from isotrain.checkpoint.own_saves import is_whole, showing
 from isotrain.engine import Engine
-from isotrain.errors import IsotrainWarning
 from isotrain.layout import Layout
 from isotrain.parallel.data.parameter import ShardedParameter
 from isotrain.runtime.mesh import Mesh

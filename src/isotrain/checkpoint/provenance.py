@@ -45,7 +45,7 @@ def makings(rewrite: Rewrite, tensors: Mapping[str, Tensor]) -> dict[str, Any] |
 
 class _Recorder(TorchDispatchMode):
     def __init__(self, inputs: Mapping[str, Tensor]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._seen: dict[int, tuple[Tensor, Any]] = {id(t): (t, name) for name, t in inputs.items()}
 
     def making(self, tensor: Tensor) -> Any:
