@@ -22,6 +22,7 @@ from tests.checkpoint.kills import kill_and_restart
 from tests.checkpoint.runs import Box, build, from_step, train
 from tests.formats import helpers
 from tests.harness import PlainPyTorch, assert_close, on_host, run_engine, run_ranks, weights
+from tests.trainer import test_recipes
 
 pytestmark = pytest.mark.cpu("tests requests, not devices")
 
@@ -211,7 +212,7 @@ def test_a_commit_that_arrives_after_it_was_given_up_finds_its_data(store):
 
 def test_kills_while_saving_to_a_store_lose_nothing(store, tmp_path):
     tally = kill_and_restart(tmp_path, 2, 0, 64, store.url, store.variables)
-    assert (tally.kills, tally.losses) == (3, [])
+    assert (tally.kills, tally.losses) == (2, [])
 
 
 def test_a_model_in_a_store_is_replaced_whole_and_transformers_opens_it(store, tmp_path):
@@ -318,3 +319,25 @@ def test_the_trainer_and_the_accelerator_take_urls(store, tmp_path):
         assert not (tmp_path / "s3:").exists()
 
     run_ranks(case, 2, env=store.variables)
+
+
+def test_a_recipe_runs_in_a_store_and_logs_stay_on_a_disk(store, tmp_path):
+    def case():
+        os.chdir(tmp_path)
+        recipe = test_recipes.project()
+        for settings in (["stop_at=3"], []):
+            test_recipes.run(recipe, f"folder={store.url}/small", *settings)
+        unbroken = test_recipes.run(recipe, "folder=unbroken")
+        stored = helpers.read_all(f"{store.url}/small/model")
+        helpers.assert_identical(stored, helpers.read_all(unbroken / "model"))
+        assert {name.split("/")[0] for name in objects(f"{store.url}/small")} == {
+            *("recipe.yaml", "checkpoints", "model")
+        }
+        assert {file.name for file in tmp_path.glob("runs/small/*")} == {"metrics.jsonl", "loss.svg"}
+        with pytest.raises(InputError, match="holds a run with optimizer"):
+            test_recipes.run(recipe, f"folder={store.url}/small", "optimizer.lr=1")
+        with pytest.raises(InputError, match="Give the logs a folder on a disk"):
+            isotrain.Engine(log_dir=store.url)
+        assert not list(tmp_path.rglob("s3:"))
+
+    run_ranks(case, 1, env=store.variables)

@@ -20,22 +20,8 @@ import atheris
 FOUND = Path(__file__).with_name("found")
 ODD = [None, True, -1, 0, 1, 3, 2**31, 2**63, 10**30, 0.5, "", "w", "\0", "\ud800", [], {}]
 ODD += ["qint8", "bits8", "complex32", "float4_e2m1fn_x2", "O", "V0", "BOOL", "os:system"]
-TAGS = [
-    "tensor",
-    "array",
-    "scalar",
-    "tuple",
-    "size",
-    "set",
-    "dict",
-    "counter",
-    "deque",
-    "default",
-    "range",
-    "bytes",
-    "path",
-]
-TAGS = [f"${tag}" for tag in (*TAGS, "dtype", "device", "enum", "record", "float", "complex")]
+TAGS = """$tensor $array $scalar $tuple $size $set $dict $counter $deque $default $range $bytes
+    $path $dtype $device $enum $record $float $complex"""
 
 
 def mutate(data, most, seed):
@@ -46,7 +32,7 @@ def mutate(data, most, seed):
             places = list(_places(tree := json.loads(text)))
             (parent, key), (other, its) = rng.choice(places), rng.choice(places)
             odd = rng.choice(ODD)
-            choices = [odd, odd, other[its], [parent[key]], {rng.choice(TAGS): parent[key]}]
+            choices = [odd, odd, other[its], [parent[key]], {rng.choice(TAGS.split()): parent[key]}]
             parent[key] = copy.deepcopy(rng.choice(choices))
             return (json.dumps(tree).encode() + newline + rest)[:most]
     return atheris.Mutate(data, most)

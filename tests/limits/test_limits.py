@@ -1,5 +1,7 @@
 """Small inputs that would take all the time or memory that there is, and what fuzzing found."""
 
+import functools
+import pickle
 import random
 import re
 import subprocess
@@ -10,6 +12,7 @@ import pytest
 import torch
 
 from isotrain import InputError, Layout
+from isotrain.formats import open_checkpoint
 from isotrain.formats.rules.patterns import Pattern, wildcards
 from isotrain.trainer.recipe import assembly, checks, schema
 from tests.formats.helpers import save_hf, to
@@ -76,6 +79,21 @@ def test_patterns_match_as_regular_expressions_do_but_never_backtrack():
         assert Pattern(text).match(name) == expected, (text, name)
         matches += expected is not None
     assert matches > 500
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"})" + b"2\x86" * 60 + b"Ns.",
+        b"})" + b"\x85" * 10**6 + b"Ns.",
+        pickle.dumps(functools.reduce(lambda inner, _: [inner] * 9, range(12), [])),
+    ],
+    ids=["a key of shared tuples", "a key of nested tuples", "shared lists"],
+)
+def test_a_pickle_that_stands_for_too_much_is_refused_before_it_is_built(tmp_path, data):
+    (tmp_path / "a.pt").write_bytes(data)
+    with pytest.raises(InputError, match=r"not a valid pickle.*limit"):
+        open_checkpoint(tmp_path / "a.pt")
 
 
 def test_layouts_past_a_limit_are_refused():

@@ -37,11 +37,12 @@ def train(
     given = [f"{key}={value}" for key, value in flags.items() if value is not None]
     # Before torch is imported, so that a file past a limit is refused at once.
     root = document.read_document(recipe, [*(settings or ()), *given])
+    from isotrain.formats.files import locate
     from isotrain.trainer.recipe import checks, job, schema
 
     wanted = schema.recipe_in(root, recipe)
     if folder is not None:
-        wanted = dataclasses.replace(wanted, folder=folder.expanduser().resolve())
+        wanted = dataclasses.replace(wanted, folder=locate(folder).resolve())
     resolved = checks.checked(wanted)
     if check:
         print(resolved.as_yaml(), end="")

@@ -8,6 +8,7 @@ import io
 import pickle
 import pickletools
 from collections.abc import Container
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -15,6 +16,10 @@ from isotrain.formats.base import CheckpointError
 
 # What walking through well-formed pickle data of the wrong structure can raise.
 MALFORMED = (TypeError, ValueError, LookupError, AttributeError, OverflowError, RecursionError)
+MAX_OBJECTS, MAX_DEPTH = 10_000_000, 64
+PAST_LIMITS = f"it is past the limit of {MAX_OBJECTS} objects or {MAX_DEPTH} levels of them"
+
+_FILLS = {"APPEND", "APPENDS", "SETITEM", "SETITEMS", "ADDITEMS", "BUILD"}
 
 
 class ForbiddenPickle(CheckpointError):
@@ -69,12 +74,7 @@ def load_pickle(stream: io.BytesIO | io.RawIOBase, allowed: Container[str], file
     """Reads the next pickle of `stream` into plain values and records."""
     start = stream.tell()
     try:
-        # The unpickler allocates whatever lengths and memo slots claim, so scan them first.
-        for count, (opcode, argument, _) in enumerate(pickletools.genops(stream)):  # type: ignore[arg-type]
-            if opcode.name.endswith("PUT") and int(argument or 0) > count:
-                raise ValueError("a memo slot is out of range")
-            if opcode.name.startswith("EXT"):
-                raise ValueError("it uses the extension registry")
+        _scan(stream)
         end = stream.tell()
         stream.seek(start)
         return _Unpickler(stream.read(end - start), allowed, file).load()
@@ -82,3 +82,45 @@ def load_pickle(stream: io.BytesIO | io.RawIOBase, allowed: Container[str], file
         raise
     except (*MALFORMED, pickle.UnpicklingError, EOFError, MemoryError) as error:
         raise CheckpointError(file, f"is not a valid pickle: {str(error)[:200]}.") from None
+
+
+@dataclass(slots=True)
+class _Extent:
+    """How many objects one stands for, with all that it holds, and in how many levels."""
+
+    objects: int = 1
+    depth: int = 0
+
+
+def _scan(stream: Any) -> None:
+    """Follow the unpickler's stack, building nothing.
+
+    The unpickler allocates whatever lengths and memo slots claim. It also hashes each key, and a
+    tuple of references to tuples can stand for more objects than would ever be hashed.
+    """
+    stack, marks, memo, repeated = list[_Extent](), list[int](), dict[Any, _Extent](), 0
+    for count, (opcode, argument, _) in enumerate(pickletools.genops(stream)):
+        name, operands = opcode.name, opcode.stack_before
+        if name.startswith("EXT"):
+            raise ValueError("it uses the extension registry")
+        if name.endswith(("PUT", "MEMOIZE")):
+            if int(argument or 0) > count:
+                raise ValueError("a memo slot is out of range")
+            memo[len(memo) if argument is None else argument] = stack[-1]
+        elif name.endswith(("GET", "DUP")):
+            stack.append(stack[-1] if argument is None else memo[argument])
+            if (repeated := repeated + stack[-1].objects - 1) > MAX_OBJECTS:
+                raise ValueError(PAST_LIMITS)
+        elif name == "MARK":
+            marks.append(len(stack))
+        else:
+            start = len(stack) - len(operands)
+            if pickletools.markobject in operands:
+                start = marks.pop() - operands.index(pickletools.markobject)
+            whole = stack.pop(start) if name in _FILLS else _Extent()
+            for part in stack[start:]:
+                whole.objects += part.objects
+                whole.depth = max(whole.depth, part.depth + 1)
+            if whole.depth > 2 * MAX_DEPTH:  # A record's arguments are a level of their own.
+                raise ValueError(PAST_LIMITS)
+            stack[start:] = [whole] * len(opcode.stack_after)

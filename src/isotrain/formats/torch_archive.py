@@ -17,12 +17,17 @@ import torch
 from isotrain.errors import IsotrainError
 from isotrain.formats.base import CheckpointError
 from isotrain.formats.boxes import Box, box_shape
-from isotrain.formats.pickles import MALFORMED, Record, load_pickle
+from isotrain.formats.pickles import (
+    MALFORMED,
+    MAX_DEPTH,
+    MAX_OBJECTS,
+    PAST_LIMITS,
+    Record,
+    load_pickle,
+)
 from isotrain.formats.raw import as_bytes, map_bytes
 from isotrain.formats.tree import Lazy
 from isotrain.formats.untrusted import MAX_INDEX_BYTES, claimed_tensor, file_size
-
-_MAX_OBJECTS = 10_000_000
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _STORAGES = {
@@ -154,12 +159,12 @@ class _Decoder:
         self.itemsizes: dict[str, int] = {}
         self._file = file
         self._storages = storages
-        self._budget = _MAX_OBJECTS  # Shared references can make a small pickle a vast tree.
+        self._budget = MAX_OBJECTS  # A list may have been filled after references were made to it.
 
     def decode(self, node: Any, depth: int = 0) -> Any:
         self._budget -= 1
-        if self._budget < 0 or depth > 64:
-            raise ValueError(f"it holds more than {_MAX_OBJECTS} objects or 64 levels of them")
+        if self._budget < 0 or depth > MAX_DEPTH:
+            raise ValueError(PAST_LIMITS)
         if node is None or isinstance(node, int | float | str | bytes):
             return node
         if isinstance(node, list | tuple):

@@ -8,10 +8,11 @@ import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 from isotrain.errors import InputError, WarnOnce, suggest
+from isotrain.formats.files import locate
+from isotrain.formats.remote import RemotePath
 from isotrain.tracking.base import Tracker, plain
 from isotrain.tracking.local import JsonLines, TensorBoard
 from isotrain.tracking.services import MLflow, WeightsAndBiases
@@ -41,7 +42,12 @@ class Trackers:
         is_main: bool = True,
     ) -> None:
         self.choices = _choices(log_with or ("jsonl" if directory else ()))
-        self.directory = Path(directory or "logs").expanduser().absolute()
+        self.directory = locate(directory or "logs").absolute()
+        if self.choices and isinstance(self.directory, RemotePath):
+            raise InputError(
+                f"Trackers append to their files, which {self.directory} does not allow. Give the "
+                "logs a folder on a disk."
+            )
         self._is_main = is_main
         self._open: list[Tracker] | None = None
         self._warn = WarnOnce()

@@ -18,8 +18,9 @@ from isotrain.extras import zstd
 from isotrain.formats.untrusted import file_size
 from isotrain.text import encoding_of
 
-_COMPRESSIONS: dict[str, Any] = {".gz": gzip, ".bz2": bz2, ".xz": lzma, ".zst": zstd, ".zstd": zstd}
-_ENDINGS = re.compile(rf"(\.({'|'.join(c[1:] for c in _COMPRESSIONS)}|gzip)|[.-]\d+(-of-\d+)?)+$")
+_COMPRESSIONS: dict[str, Any] = {".gz": gzip, ".gzip": gzip, ".bz2": bz2, ".xz": lzma}
+_COMPRESSIONS |= {".zst": zstd, ".zstd": zstd}
+_ENDINGS = re.compile(rf"({'|'.join(map(re.escape, _COMPRESSIONS))}|[.-]\d+(-of-\d+)?)+$")
 
 
 def suffix(path: Path) -> str:

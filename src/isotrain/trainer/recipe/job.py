@@ -1,12 +1,17 @@
 """Training a recipe. Each rank runs this module on the resolved recipe in the run's folder."""
 
 import sys
+import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 from isotrain import environment
 from isotrain.checkpoint.agreement import on_main
 from isotrain.engine import Engine
 from isotrain.errors import InputError
+from isotrain.formats.files import locate, replace_file
+from isotrain.formats.remote import RemotePath
+from isotrain.formats.staging import move_in
 from isotrain.launch import launch
 from isotrain.trainer.loop import Trainer
 from isotrain.trainer.recipe.assembly import assemble
@@ -36,9 +41,7 @@ def _write_resolved(recipe: Recipe) -> None:
         )
     try:
         recipe.folder.mkdir(parents=True, exist_ok=True)
-        partial = path.with_suffix(".partial")
-        partial.write_text(recipe.as_yaml(), encoding="utf-8")
-        partial.replace(path)
+        replace_file(path, recipe.as_yaml().encode(), path.with_suffix(".partial"))
     except OSError as error:
         raise InputError(
             f"Cannot write to {recipe.folder}: {error.strerror}. Give another --folder."
@@ -48,12 +51,13 @@ def _write_resolved(recipe: Recipe) -> None:
 def train(recipe: Recipe) -> dict[str, float]:
     """Train, and leave the metrics, checkpoints, model and plot in the recipe's folder."""
     folder = recipe.folder
+    logs = Path("runs", folder.name).absolute() if isinstance(folder, RemotePath) else folder
     engine = Engine(
         recipe.layout,
         recipe.precision,
         exact_random=recipe.exact_random,
         log_with=("jsonl", *recipe.log_with),
-        log_dir=folder,
+        log_dir=logs,
     )
     parts = assemble(recipe)
     trainer = Trainer(
@@ -78,13 +82,22 @@ def train(recipe: Recipe) -> dict[str, float]:
         )
     finally:
         if engine.is_main_process:
-            plot_losses(folder / "metrics.jsonl", folder / "loss.svg", folder.name)
+            plot_losses(logs / "metrics.jsonl", logs / "loss.svg", folder.name)
     engine.save_model(parts.model, folder / "model")
     if save := getattr(getattr(parts.dataset, "tokenizer", None), "save_pretrained", None):
-        on_main(engine.mesh.host_world, "Saving the tokenizer", lambda: save(folder / "model"))
-    engine.print(f"The run is in {folder}")
+        on_main(
+            engine.mesh.host_world, "Saving the tokenizer", lambda: _add(save, folder / "model")
+        )
+    engine.print(f"The run is in {folder}" + f", and its logs are in {logs}" * (logs != folder))
     return metrics
 
 
+def _add(save: Callable[[str], object], folder: Path) -> None:
+    """Put files beside the model, for a library that writes only to a disk."""
+    with tempfile.TemporaryDirectory() as staging:
+        save(staging)
+        move_in(Path(staging), folder / "model", ())
+
+
 if __name__ == "__main__":
-    train(read_recipe(Path(sys.argv[1])))
+    train(read_recipe(locate(sys.argv[1])))

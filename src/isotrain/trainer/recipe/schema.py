@@ -14,6 +14,8 @@ from ruamel.yaml import YAML
 from isotrain.config import Precision
 from isotrain.config.document import Node
 from isotrain.errors import InputError
+from isotrain.formats.files import locate
+from isotrain.formats.remote import RemotePath
 from isotrain.layout import Layout
 from isotrain.tracking import Trackers
 from isotrain.trainer.recipe import registry
@@ -106,8 +108,11 @@ def recipe_in(root: Node, path: Path) -> Recipe:
 
 
 def _path(node: Node, home: Path) -> Path | None:
-    text = node.text()
-    return (place(node, home) / Path(text).expanduser()).resolve() if text else None
+    if not (text := node.text()):
+        return None
+    with node.blamed():
+        path = locate(text)
+    return path if isinstance(path, RemotePath) else (place(node, home) / path).resolve()
 
 
 def _import(node: Node, home: Path) -> str:
