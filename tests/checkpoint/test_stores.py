@@ -333,7 +333,10 @@ def test_a_recipe_runs_in_a_store_and_logs_stay_on_a_disk(store, tmp_path):
         assert {name.split("/")[0] for name in objects(f"{store.url}/small")} == {
             *("recipe.yaml", "checkpoints", "model")
         }
-        assert {file.name for file in tmp_path.glob("runs/small/*")} == {"metrics.jsonl", "loss.svg"}
+        assert {file.name for file in tmp_path.glob("runs/small/*")} == {
+            "metrics.jsonl",
+            "loss.svg",
+        }
         with pytest.raises(InputError, match="holds a run with optimizer"):
             test_recipes.run(recipe, f"folder={store.url}/small", "optimizer.lr=1")
         with pytest.raises(InputError, match="Give the logs a folder on a disk"):

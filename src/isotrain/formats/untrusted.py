@@ -124,6 +124,8 @@ def claimed_tensor(name: str, shape: object, dtype: torch.dtype, file: Path) -> 
         or not all(type(size) is int and size >= 0 for size in shape)
     ):
         raise CheckpointError(file, f"gives {name!r} the impossible shape {str(shape)[:200]}.")
+    if dtype_name(dtype).startswith("q"):  # Such as qint8, which means nothing without its scale.
+        raise CheckpointError(file, f"gives {name!r} the unsupported dtype {dtype_name(dtype)}.")
     # Axes of length 0 count as 1: torch's strides overflow on [0, 2**62, 2**62] too.
     if math.prod(size or 1 for size in shape) * dtype.itemsize > _MAX_TENSOR_BYTES:
         raise CheckpointError(

@@ -85,9 +85,7 @@ def train(recipe: Recipe) -> dict[str, float]:
             plot_losses(logs / "metrics.jsonl", logs / "loss.svg", folder.name)
     engine.save_model(parts.model, folder / "model")
     if save := getattr(getattr(parts.dataset, "tokenizer", None), "save_pretrained", None):
-        on_main(
-            engine.mesh.host_world, "Saving the tokenizer", lambda: _add(save, folder / "model")
-        )
+        on_main(engine.mesh.host_world, "Saving the tokenizer", lambda: _add(save, folder))
     engine.print(f"The run is in {folder}" + f", and its logs are in {logs}" * (logs != folder))
     return metrics
 

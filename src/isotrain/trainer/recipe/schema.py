@@ -112,7 +112,8 @@ def _path(node: Node, home: Path) -> Path | None:
         return None
     with node.blamed():
         path = locate(text)
-    return path if isinstance(path, RemotePath) else (place(node, home) / path).resolve()
+    is_whole = path.is_absolute() or isinstance(path, RemotePath)
+    return (path if is_whole else place(node, home) / path).resolve()
 
 
 def _import(node: Node, home: Path) -> str:
