@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 _USUAL_LEAVES = (Tensor, int, float, str)
 
@@ -18,13 +19,7 @@ def map_leaves(
     if isinstance(nest, Tensor) or (is_leaf is not None and is_leaf(nest)):
         return function(nest)
     if isinstance(nest, Mapping):
-        items = {key: map_leaves(function, value, is_leaf) for key, value in nest.items()}
-        if not isinstance(nest, MutableMapping):
-            return items
-        mapped = copy.copy(nest)
-        for key, value in items.items():
-            mapped[key] = value
-        return mapped
+        return rebuilt(nest, {key: map_leaves(function, x, is_leaf) for key, x in nest.items()})
     if isinstance(nest, list | tuple):
         values = [map_leaves(function, value, is_leaf) for value in nest]
         return type(nest)(*values) if hasattr(nest, "_fields") else type(nest)(values)
@@ -35,6 +30,29 @@ def map_leaves(
             object.__setattr__(record, field.name, value)
         return record
     return function(nest)
+
+
+def rebuilt(mapping: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
+    """A mapping of the same type, with these values for its keys."""
+    if not isinstance(mapping, MutableMapping):
+        return items
+    mapped = copy.copy(mapping)
+    for key, value in items.items():
+        mapped[key] = value
+    return mapped
+
+
+def children(nest: Any) -> Mapping[Any, Any] | None:
+    """What a container holds, by key, index or field. None for a leaf."""
+    if isinstance(nest, list | tuple):
+        return dict(enumerate(nest))
+    if dataclasses.is_dataclass(nest) and not isinstance(nest, type):
+        return {field.name: getattr(nest, field.name) for field in dataclasses.fields(nest)}
+    return nest if isinstance(nest, Mapping) else None
+
+
+def is_single_value(leaf: Any) -> bool:
+    return isinstance(leaf, str | bytes | int | float | None) or getattr(leaf, "ndim", None) == 0
 
 
 def map_tensors(function: Callable[[Tensor], Any], nest: Any) -> Any:
@@ -80,7 +98,8 @@ def to_device(nest: Any, device: torch.device) -> Any:
             return moved
         return leaf.to(device) if callable(getattr(leaf, "to", None)) else leaf
 
-    return map_leaves(move, nest)
+    # A PackedSequence keeps its batch sizes on the host.
+    return map_leaves(move, nest, lambda value: isinstance(value, PackedSequence))
 
 
 def tensors_in(arguments: Iterable[Any]) -> list[Tensor]:

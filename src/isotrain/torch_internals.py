@@ -497,3 +497,26 @@ def in_recomputation() -> bool:
     if hooks is not None and hooks[0].__module__ == "torch.utils.checkpoint":
         return True
     return type(running_node()).__name__ == "CheckpointFunctionBackward"
+
+
+def pinned(batch: Any) -> Any:
+    """A batch in pinned memory, as a DataLoader would put it there."""
+    from torch.utils.data._utils.pin_memory import pin_memory
+
+    return pin_memory(batch) if torch.accelerator.is_available() else batch
+
+
+def report_rank_queries(report: Callable[[], None]) -> Callable[[], None]:
+    """Call `report` at each call of `get_rank`, however imported. Returns what undoes that."""
+    c10d = torch.distributed.distributed_c10d
+    original = c10d._get_default_group
+
+    def default_group() -> Any:
+        # A DataLoader asks too, for DataPipes, and does nothing with the answer otherwise.
+        is_rank = sys._getframe(1).f_code is c10d.get_rank.__code__
+        if is_rank and sys._getframe(2).f_globals is not vars(torch.utils.data.dataloader):
+            report()
+        return original()
+
+    c10d._get_default_group = default_group
+    return lambda: setattr(c10d, "_get_default_group", original)

@@ -152,7 +152,7 @@ def test_an_unseeded_split_is_the_same_on_every_rank_or_refused():
     def job(engine_first):
         torch.seed()
         engine = Engine() if engine_first else None
-        part, _ = data.random_split(range(40), [12, 28])
+        part, _ = data.random_split(range(40), [24, 16])
         engine = engine or Engine()
         rows = [engine.gather(batch) for batch in engine.prepare(data.DataLoader(part, 4))]
         assert torch.cat(rows).tolist() == list(part)

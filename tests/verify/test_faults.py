@@ -54,7 +54,7 @@ def test_rounding_is_no_fault(layout, precision, tmp_path):
         ("batch mean", 1, "the loss", "script.py:37 reduces over this rank's rows"),
         ("backward", 1, "the gradient of second.bias", "custom autograd function"),
         ("rate", 1, "the updated value of first.0.weight", "learning rate"),
-        ("data", 1, "the batch", "depends on the rank"),
+        ("data", 2, "the batch", "depends on the rank"),
         ("start", 1, "the starting value of last.bias", "starts from other values"),
         ("factor", 2, "the gradient of last.bias", "one process's times 0.5."),
     ],

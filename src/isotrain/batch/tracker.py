@@ -17,7 +17,7 @@ from isotrain.batch.formula import Formula, Partial, Term, formula_of, terms_of
 from isotrain.batch.loss import GlobalTotals, LocalTotals, Loss, LossOwner, pooling_group, weighted
 from isotrain.batch.partial import as_formula
 from isotrain.batch.propagation import Propagator
-from isotrain.batch.splitting import count_rows
+from isotrain.batch.splitting import as_loaded, count_rows
 from isotrain.batch.states import (
     REPLICATED,
     Cause,
@@ -65,6 +65,7 @@ class RowTracker:
         self.propagator = Propagator(mesh.phase, writes, self.remedy)
         # What each open loader last gave out, the latest last.
         self.loaded: dict[object, BatchShard] = {}
+        self.has_documents = False
         # What has run that depends on more than a call's signature, for a block that is examined.
         self.effects: set[str] = set()
         self._working_on: BatchShard | None = None
@@ -113,18 +114,19 @@ class RowTracker:
     def load(self, source: object, rows: Any, batch: BatchShard) -> None:
         is_followed = self.is_active and self.view == "local"
         tensors = pytree.tensors(rows) if is_followed else []
-        tokens = self._as_tokens(tensors, batch)
+        tokens = None if batch.documents else self._as_tokens(tensors, batch)
+        self.has_documents |= bool(batch.documents)
         self.loaded.pop(source, None)
         self.loaded[source] = tokens or batch
         self.propagator.knows_sizes = False
         self.propagator.row_counts.clear()
         for x in tensors:
             is_tokens = tokens is not None and x.shape[:2] == (1, tokens.rows)
-            state = Shard(tokens, 1) if tokens and is_tokens else _as_loaded(x, batch)
+            state = Shard(tokens, 1) if tokens and is_tokens else as_loaded(x, batch)
             self.propagator.assign(x, state)
 
     def _as_tokens(self, tensors: list[Tensor], batch: BatchShard) -> BatchShard | None:
-        """In a padding-free batch, `exact_random` draws by each token's place."""
+        """In one long row, with no sign of its documents, `exact_random` draws by token."""
         shape = tensors[0].shape if tensors and self.randomness.exact else ()
         if len(shape) < 2 or shape[0] != 1 or (batch.rows == 1 and batch.rows_first):
             return None
@@ -161,14 +163,14 @@ class RowTracker:
             untraced = [x for x in tensors if _may_be_rows(x)]
             for tensor in untraced:
                 if tensor.size(0) == untraced[0].size(0):
-                    set_state(tensor, _as_loaded(tensor, batch))
+                    set_state(tensor, as_loaded(tensor, batch))
         return not all(map(is_untraced, tensors))
 
     def take_as_results(self, output: Any, batch: BatchShard) -> None:
         """For a model whose rows came in something other than tensors, such as a graph object."""
         for x in pytree.tensors(output):
             if state_of(x) is None and x.ndim and not self.is_weight_shaped(x):
-                self.propagator.assign(x, _as_loaded(x, batch))
+                self.propagator.assign(x, as_loaded(x, batch))
 
     @contextmanager
     def working_on(self, batch: BatchShard | None, is_micro_batch: bool = False) -> Iterator[None]:
@@ -197,6 +199,13 @@ class RowTracker:
                 f"The buffer {name!r} changes in each forward pass, so the micro-batches at "
                 f"{user_site()} change it more often than one process would. Use micro=1.",
             )
+
+    def warn_of_one_part(self) -> None:
+        self.warn(
+            "one micro-batch",
+            f"At {user_site()} the batch cannot be divided into micro-batches, so it runs as one. "
+            "Pass the loader's tensors on unchanged, or give each one an entry for each row.",
+        )
 
     # Rows leave through a loss, a buffer or `gather`.
 
@@ -322,15 +331,6 @@ def _may_be_rows(tensor: Tensor) -> bool:
     """Data may be made with `arange`, unless that numbers this rank's rows of a loaded batch."""
     state = state_of(tensor)
     return is_untraced(tensor) or (isinstance(state, Positional) and not state.sized)
-
-
-def _as_loaded(tensor: Tensor, batch: BatchShard) -> Shard | None:
-    if not tensor.ndim:
-        return None
-    if (dim := batch.dim_in(tensor.shape)) is not None:
-        return Shard(batch, dim)
-    dim = next((dim for dim, size in enumerate(tensor.shape) if size != 1), 0)
-    return Shard(replace(batch, packed=True), dim)
 
 
 def _origin(state: RowState | None) -> str:

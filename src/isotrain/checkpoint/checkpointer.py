@@ -83,8 +83,13 @@ class Checkpointer:
         if kind == "object":
             # Refuse what cannot be stored now, not hours later at the first save.
             sharded_tensors(f"{type(obj).__name__}.state_dict()", obj.state_dict())
-        if not any(entry.object is obj for entry in self._run.registered):
+        if not self.covers(obj):
             self._run.registered.append(Registered(kind, obj, per_rank))
+
+    def covers(self, obj: object) -> bool:
+        """Whether `obj` is registered, or is the `item` of a wrapper that is."""
+        held = (entry.object for entry in self._run.registered)
+        return any(each is obj or getattr(each, "item", None) is obj for each in held)
 
     @contextmanager
     def leaving_out(self, kind: str) -> Iterator[None]:

@@ -1,1 +1,1 @@
-"""Data loading: the sampler runs on the first rank, and each rank loads its shard of the batch."""
+"""Data loading: each rank gets its shard of the reference's batches, for 1/N of the work."""

@@ -1,4 +1,4 @@
-"""Load this rank's rows of one global batch, in the main process or in a loader's worker."""
+"""What runs in a loader's workers, or in the main process if it has none."""
 
 from __future__ import annotations
 
@@ -6,70 +6,62 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, get_worker_info
 
+from isotrain.loading.inspection import RankWatch, held_generators
 from isotrain.rng import generators
-from isotrain.sharding.batch import BatchShard
 
 
 @dataclass(frozen=True)
-class Ticket:
-    """Which rows to load. With a `seed`, their augmentation does not touch the shared stream."""
+class Rows:
+    """Samples to load, the first of which is row `offset` of the global batch.
+
+    With a `seed`, their augmentation does not touch the shared stream.
+    """
 
     indexes: Sequence[Any]
-    shard: BatchShard
+    offset: int
     seed: int | None
-    order: int
-
-
-def _isolated(seed: int | None) -> AbstractContextManager[None]:
-    host = generators.all_generators(torch.device("cpu"))
-    return nullcontext() if seed is None else generators.forked(host)
 
 
 class Fetcher(Dataset[Any]):
-    """Stands in for the user's dataset, and takes a whole ticket as its index."""
+    """Stands in for the user's data set. Its index is a function to call with it, in a worker."""
 
-    def __init__(
-        self, dataset: Any, collate: Callable[[Any], Any], by_row: bool, keep_samples: bool
-    ) -> None:
-        self._dataset = dataset
-        self._collate = collate
-        self._by_row = by_row
-        self._keep_samples = keep_samples
+    _dataset: Any
+    _by_row: bool
 
+    def __init__(self, dataset: Any, seeds_by_row: bool) -> None:
+        vars(self).update(_dataset=dataset, _by_row=seeds_by_row)
+
+    # Workers reach the data set through `get_worker_info().dataset`.
     def __getattr__(self, name: str) -> Any:
-        # Workers reach the dataset through `get_worker_info().dataset`.
-        if name.startswith("_"):
+        if name.startswith("__") or "_dataset" not in vars(self):
             raise AttributeError(name)
         return getattr(self._dataset, name)
 
-    def __getitem__(self, ticket: Ticket) -> tuple[Ticket, Any, Any]:
-        with _isolated(ticket.seed):
-            if self._by_row and ticket.seed is not None:
-                samples = []
-                for row, index in enumerate(ticket.indexes, ticket.shard.offset):
-                    generators.seed_host(generators.mix(ticket.seed, row))
-                    samples += self._load([index])
-                generators.seed_host(ticket.seed)
-            else:
-                if ticket.seed is not None:
-                    generators.seed_host(generators.mix(ticket.seed, ticket.shard.offset))
-                samples = self._load(ticket.indexes)
-            # A collate function may change its samples.
-            kept = [copied(sample) for sample in samples] if self._keep_samples else None
-            return ticket, self._collate(samples), kept
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._dataset, name, value)
 
-    def collate_together(self, samples: list[Any], seed: int | None) -> Any:
-        with _isolated(seed):
-            if seed is not None:
-                generators.seed_host(seed)
-            return self._collate(samples)
+    def __getitem__(self, work: Any) -> Any:
+        return work(self)
+
+    def collated(self, rows: Rows, collate: Callable[[Any], Any]) -> Any:
+        with nullcontext() if rows.seed is None else generators.forked(generators.on_host()):
+            if rows.seed is not None and self._by_row:
+                samples = []
+                for row, index in enumerate(rows.indexes, rows.offset):
+                    generators.seed_host(generators.mix(rows.seed, row))
+                    samples += self._load([index])
+                generators.seed_host(rows.seed)
+            else:
+                if rows.seed is not None:
+                    generators.seed_host(generators.mix(rows.seed, rows.offset))
+                samples = self._load(rows.indexes)
+            return collate(samples)
 
     def _load(self, indexes: Sequence[Any]) -> Any:
         if getattr(self._dataset, "__getitems__", None):
@@ -77,36 +69,35 @@ class Fetcher(Dataset[Any]):
         return [self._dataset[index] for index in indexes]
 
 
-def copied(sample: Any) -> Any:
-    return sample.copy() if isinstance(sample, dict | list) else sample
+def worker_number() -> int:
+    return 0 if (info := get_worker_info()) is None else info.id
 
 
-def unchanged(value: Any) -> Any:
-    return value
-
-
-@dataclass
-class CountingCollate:
-    """Collates as the user's function does, and says how many samples there were."""
-
-    collate: Callable[[Any], Any]
-
-    def __call__(self, samples: Any) -> tuple[int, Any]:
-        return len(samples), self.collate(samples)
+def worker_generators(*owners: Any) -> list[Any]:
+    """All that a worker's data set and collate function may draw from."""
+    return [*generators.on_host(), *held_generators(*owners)]
 
 
 @dataclass
 class WorkerStart:
-    """Lets a worker outlive a SIGTERM to the whole job, so that the job can save first."""
+    """Lets a worker outlive a SIGTERM to the whole job, so that the job can save first.
+
+    Around the user's `worker_init_fn`, it may begin to `watch`, and may `resume` the worker.
+    """
 
     then: Callable[[int], None] | None
+    watch: RankWatch | None = None
+    resume: Callable[[int], None] | None = None
 
     def __call__(self, worker: int) -> None:
         if hasattr(signal, "sigwaitinfo"):
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
             threading.Thread(target=_obey_only_the_parent, daemon=True).start()
-        if self.then is not None:
-            self.then(worker)
+        if self.watch is not None:
+            self._watching = ExitStack()
+            self._watching.enter_context(self.watch.watching())
+        for function in filter(None, (self.then, self.resume)):
+            function(worker)
 
 
 def _obey_only_the_parent() -> None:

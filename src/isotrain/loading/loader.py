@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import dataclasses
 import weakref
-import zlib
 from collections.abc import Iterator, Sized
 from contextlib import contextmanager
 from typing import Any, Protocol
 
-import numpy as np
-import torch
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
+from isotrain.batch.splitting import Loaded
 from isotrain.batch.tracker import RowTracker
 from isotrain.checkpoint import Checkpointer
 from isotrain.errors import InputError
-from isotrain.loading.sources import Indexed, Item, Start, Streamed
+from isotrain.loading import comparing, inspection, seeking
+from isotrain.loading.indexed import Indexed
+from isotrain.loading.inspection import Difference
+from isotrain.loading.sampling import own_generators, samplers_of
+from isotrain.loading.source import Item, Source, Start
+from isotrain.loading.streams import Streamed
 from isotrain.rng import generators
+from isotrain.runtime.group import Group
 from isotrain.runtime.phase import Phase
-from isotrain.sharding.batch import BatchShard
 from isotrain.torch_internals import without_modes
 
 
@@ -32,16 +35,17 @@ class Training(Protocol):
 
     def between_steps(self) -> bool: ...
 
-    def next_batch(self, source: object, rows: Any, batch: BatchShard) -> Any: ...
+    def next_batch(self, source: object, loaded: Loaded) -> Any: ...
 
 
 @dataclasses.dataclass(eq=False)
 class _Pass:
-    """How a pass began, how many batches it has given, and a digest of their order."""
+    """How a pass began, how many batches it has given, and what a resume needs of the latest."""
 
     start: dict[str, Any]
     position: int = 0
     order: int = 0
+    place: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
 class PreparedLoader(DataLoader[Any]):
@@ -58,8 +62,7 @@ class PreparedLoader(DataLoader[Any]):
         object.__setattr__(loader, "__dict__", attributes)
         batch = training.tracker
         self.original, self._batch, self._training = loader, batch, training
-        inner = getattr(loader.batch_sampler, "sampler", None)
-        self._samplers = [s for s in (loader.sampler, loader.batch_sampler, inner) if s is not None]
+        self._samplers = samplers_of(loader)
         if any(isinstance(s, DistributedSampler) and s.num_replicas > 1 for s in self._samplers):
             raise InputError(
                 "The loader has a DistributedSampler, but isotrain divides each batch among the "
@@ -70,7 +73,13 @@ class PreparedLoader(DataLoader[Any]):
             or loader.batch_sampler is None
             or type(loader).__iter__ is not DataLoader.__iter__
         )
-        self._source = (Streamed if self._streamed else Indexed)(loader, batch)
+        # Of data that each rank has a part of, the ranks' loaders give this many batches in all.
+        self._length: int | None = None
+        self._source: Source
+        if self._streamed or self._has_own_part(loader):
+            self._source = Streamed(loader, batch, training.checkpointer.covers)
+        else:
+            self._source = Indexed(loader, batch)
         self.entry = LoaderState(self)
         self.epoch = 0
         self.rows: int | None = None
@@ -78,11 +87,18 @@ class PreparedLoader(DataLoader[Any]):
         self._passes: list[_Pass] = []
         self._loaded: _Pass | None = None
         self._feeds_steps = False
-        if not self._streamed:
-            _check_same_rows(loader.dataset, batch)
+
+    def _has_own_part(self, loader: DataLoader[Any]) -> bool:
+        """Otherwise the same indexes must mean the same rows on every rank."""
+        group = self._batch.mesh.host_world
+        if not (parts := _distinct_parts(loader.dataset, group)):
+            return False
+        lengths = group.gather_numbers([len(loader)])
+        self._length = sum(lengths[rank][0] for rank in parts)
+        return True
 
     def __len__(self) -> int:
-        return len(self.original)
+        return len(self.original) if self._length is None else self._length
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         # A sampler draws when it is opened, or else for its first batch: both states are kept.
@@ -90,13 +106,17 @@ class PreparedLoader(DataLoader[Any]):
             if self._training.between_steps():
                 self._training.checkpointer.pause(may_be_edited=True)
             if self._loaded is None:
-                this = _Pass({**self._own_state(), "opened": generators.get_states(self._host)})
+                this = _Pass(
+                    {**self._own_state(), "opened": generators.get_states(generators.on_host())}
+                )
                 items = self._source.epoch(Start(passing=lambda: self._noting(this, "first")))
             else:
                 this = dataclasses.replace(self._loaded)
                 self._set_own_state(this.start)
-                start = Start(this.position, this.order, lambda: self._rewound(this, "first"))
-                with self._rewound(this, "opened"):
+                start = Start(this.position, this.order, this.place)
+                start.opening = lambda: self._rewound(this, "opened")
+                start.passing = lambda: self._rewound(this, "first")
+                with start.opening():
                     items = self._source.epoch(start)
             return self._batches(items, this)
 
@@ -111,8 +131,10 @@ class PreparedLoader(DataLoader[Any]):
                         if has_step_ended:
                             self._training.checkpointer.pause(may_be_edited=False)
                         break
-                    rows, shard, this.order = item
-                    rows, self.rows = self._training.next_batch(items, rows, shard), shard.total
+                    loaded, this.order, this.place = item
+                    if loaded.warning:
+                        batch.warn(loaded.warning, loaded.warning)
+                    rows, self.rows = self._training.next_batch(items, loaded), loaded.samples
                 this.position += 1
                 self._passes = [*(other for other in self._passes if other is not this), this]
                 yield rows
@@ -130,28 +152,21 @@ class PreparedLoader(DataLoader[Any]):
 
     @contextmanager
     def _noting(self, this: _Pass, moment: str) -> Iterator[None]:
-        this.start[moment] = generators.get_states(self._host)
+        this.start[moment] = generators.get_states(generators.on_host())
         yield
 
     @contextmanager
     def _rewound(self, this: _Pass, moment: str) -> Iterator[None]:
-        with generators.forked(self._host):
-            generators.set_states(self._host, this.start[moment])
+        with generators.forked(generators.on_host()):
+            generators.set_states(generators.on_host(), this.start[moment])
             yield
-
-    @property
-    def _host(self) -> list[Any]:
-        return generators.all_generators(torch.device("cpu"))
 
     def _deciders(self) -> list[Any]:
         """The objects whose state decides the order."""
         return [self.original, *self._samplers, *([self.dataset] * self._streamed)]
 
     def _generators(self) -> list[Any]:
-        attributes = (getattr(decider, "__dict__", {}).values() for decider in self._deciders())
-        return [
-            value for values in attributes for value in values if generators.is_generator(value)
-        ]
+        return own_generators(*self._deciders())
 
     def _own_state(self) -> dict[str, Any]:
         epochs = [getattr(decider, "__dict__", {}).get("epoch") for decider in self._deciders()]
@@ -172,16 +187,16 @@ class PreparedLoader(DataLoader[Any]):
                 decider.epoch = epoch
 
     def state_dict(self) -> dict[str, Any]:
-        """Only the first rank's decides the order, since it alone runs the sampler."""
         latest = self._passes[-1] if self._passes else _Pass(self._own_state())
-        return {"epoch": self.epoch, **vars(latest)}
+        place = {key: value for key, value in latest.place.items() if seeking.is_storable(value)}
+        return {"epoch": self.epoch, **vars(latest), "place": place}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        loaded = _Pass(state["start"], state["position"], state["order"])
+        loaded = _Pass(state["start"], state["position"], state["order"], state.get("place", {}))
         self.epoch, self._loaded = state["epoch"], loaded if loaded.position else None
         self._passes = [loaded] if loaded.position else []
         if self.epoch:
-            with without_modes(), generators.forked(self._host):
+            with without_modes(), generators.forked(generators.on_host()):
                 self._source.warm_up()
         self._set_own_state(loaded.start)
 
@@ -201,13 +216,20 @@ class LoaderState:
             loader.load_state_dict(state)
 
 
-def _check_same_rows(dataset: Any, batch: RowTracker) -> None:
-    """The first rank's indexes must mean the same rows everywhere."""
-    digest = zlib.crc32(str(len(dataset) if isinstance(dataset, Sized) else 0).encode())
-    while isinstance(dataset, Subset):
-        digest, dataset = zlib.crc32(np.asarray(dataset.indices).tobytes(), digest), dataset.dataset
-    if any(other != [digest] for other in batch.mesh.host_world.gather_numbers([digest])):
+def _distinct_parts(dataset: Any, group: Group) -> list[int]:
+    """The ranks that have a part of the data of their own. Empty if all have the same rows."""
+    length = len(dataset) if isinstance(dataset, Sized) else 0
+    difference = inspection.between_ranks(group, dataset, range(length))
+    if difference is Difference.NONE:
+        return []
+    with generators.forked(generators.on_host()):
+        generators.seed_host(0)
+        ends = [dataset[index] for index in (0, length // 2, length - 1) if length]
+    digests = group.gather_numbers([length, comparing.digest(ends)])
+    parts = [rank for rank, digest in enumerate(digests) if digests.index(digest) == rank]
+    if parts[1:] and difference is not Difference.DISJOINT:
         raise InputError(
             "The loader's data set differs between ranks. Give every rank the whole data set, and "
             "if it is split at random, seed first or make the Engine first."
         )
+    return parts if parts[1:] else []

@@ -75,7 +75,7 @@ class GlobalBare(Bare):
         tensors, batch = pytree.tensors(arguments), self._tracker.batch
         for x in tensors:
             self._view.propagator.usable(x, state_of(x))
-        if batch is None or not tensors or _shards_in(arguments):
+        if batch is None or batch.documents or not tensors or _shards_in(arguments):
             return arguments
         is_rows = is_replicated(tensors[0]) and tensors[0].shape[:1] == (batch.total,) != (1,)
         return self._cut(arguments, {0: 0}, batch) if is_rows else arguments

@@ -58,14 +58,18 @@ class MicroBatches:
         batch, count = self._tracker.batch_in(rows), splitting.count_rows(rows)
         if count is None:
             raise InputError("forward_backward found no tensor or list in the batch to divide.")
-        most = max(own for (own,) in self._mesh.rollcall.meet("forward_backward", [count]))
+        counts = self._mesh.rollcall.meet("forward_backward", [splitting.most_parts(batch, count)])
+        wanted = min(self._mesh.layout.micro, *max(counts))
         try:
-            return splitting.micro_batches(rows, batch, count, min(self._mesh.layout.micro, most))
+            parts = splitting.micro_batches(rows, batch, count, wanted)
         except splitting.NotRowsError as error:
             raise InputError(
                 f"Cannot divide the batch into micro-batches: it holds {error}. Give every "
                 "array and list one entry for each row, and let loss_fn close over the rest."
             ) from None
+        if len(parts) < wanted or (wanted == 1 < batch.rows and not batch.documents):
+            self._tracker.warn_of_one_part()
+        return parts
 
     def run(self) -> Tensor:
         """Returns the global loss."""

@@ -24,6 +24,7 @@ from isotrain.batch.global_view.view import GlobalView
 from isotrain.batch.loss import LossOwner
 from isotrain.batch.mode import remove_row_modes
 from isotrain.batch.routes import LocalRoutes
+from isotrain.batch.splitting import Loaded
 from isotrain.batch.states import with_state_of
 from isotrain.batch.tracker import RowTracker
 from isotrain.checkpoint import Checkpointer
@@ -32,13 +33,13 @@ from isotrain.observer import Observer
 from isotrain.parallel.data.optimizer import ParallelOptimizer
 from isotrain.parallel.data.reducer import Reducer
 from isotrain.parallel.data.store import Store, is_plain
+from isotrain.parallel.documents import Documents
 from isotrain.parallel.intercept import Forward
 from isotrain.parallel.micro_batches import LossFunction, MicroBatches, loss_and_weight
 from isotrain.parallel.model import ParallelModel
 from isotrain.parallel.pipeline.pipeline import Pipeline
 from isotrain.precision.policy import Policy
 from isotrain.runtime.lines import user_site
-from isotrain.sharding.batch import BatchShard
 from isotrain.sharding.wrapper import Function, Wrapper
 from isotrain.torch_internals import backward_on_this_thread, in_backward, without_modes
 
@@ -66,6 +67,7 @@ class Step:
         self.optimizers: list[ParallelOptimizer] = []
         self.checkpointer = checkpointer
         self._owner = self.pipeline or LossOwner()
+        self._documents = Documents(tracker, self.view, self.pipeline)
         self._host_model = self.mesh.along("control", *self.mesh.model_axes, host=True)
         self._closure_losses: list[Tensor] | None = None
 
@@ -95,13 +97,14 @@ class Step:
         self.checkpointer.at_step_boundary(self.phase.step)
         return True
 
-    def next_batch(self, source: object, rows: Any, batch: BatchShard) -> Any:
+    def next_batch(self, source: object, loaded: Loaded) -> Any:
         """This rank's shard of a loader's batch, on the device, with its row states."""
-        self.observer.on_batch(rows, batch)
-        if self.view is not None:
-            rows, batch = self.view.loaded(rows, batch)
+        self.observer.on_batch(loaded.rows, loaded.shard)
+        rows = loaded.rows if self.view is None else self.view.loaded(loaded)
         rows = pytree.to_device(rows, self.mesh.device)
-        self.tracker.load(source, rows, batch)
+        if loaded.shard.collated:
+            loaded.shard.collated.bind(rows, self.mesh.device)
+        self.tracker.load(source, rows, loaded.shard)
         return rows
 
     def _begin_without_loader(self) -> None:
@@ -115,6 +118,8 @@ class Step:
             # This may be another thread, or another Engine may have been made since.
             self.follow_rows()
         run = functools.partial(self._forward, model, forward)
+        if self.tracker.has_documents and (tokens := self._documents.tokens_in((args, kwargs))):
+            return self._documents.run_model(model.module, run, args, kwargs, tokens)
         if self.view is None:
             return run(*args, **kwargs)
         return self.view.run_model(model.module, run, args, kwargs)

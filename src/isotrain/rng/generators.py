@@ -1,5 +1,6 @@
 """The process's random generators: reading, setting and forking their state."""
 
+import pickle
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,6 +29,10 @@ def torch_generators(device: torch.device) -> list[torch.Generator]:
 def all_generators(device: torch.device) -> list[Any]:
     """The generators behind torch's, numpy's and Python's module-level functions."""
     return [*torch_generators(device), np.random, random]
+
+
+def on_host() -> list[Any]:
+    return all_generators(torch.device("cpu"))
 
 
 def is_generator(value: Any) -> bool:
@@ -61,6 +66,11 @@ def get_states(generators: list[Any]) -> list[Any]:
 def set_states(generators: list[Any], states: list[Any]) -> None:
     for generator, state in zip(generators, states, strict=True):
         set_state(generator, state)
+
+
+def digest(generators: list[Any]) -> int:
+    """Changes with each draw from one of `generators`, and is never 0."""
+    return xxhash.xxh3_64_intdigest(pickle.dumps(get_states(generators))) | 1
 
 
 def fingerprint(device: torch.device | None = None) -> int:

@@ -52,7 +52,7 @@ class OptimizerState(Protocol):
         ...
 
     def state_spec(self, name: str, key: str, shape: Sequence[int]) -> ShardingSpec | None:
-        """How `allocate` would spec an entry; None if it is whole on every rank."""
+        """How `allocate` would shard an entry; None if it is whole on every rank."""
         ...
 
     def allocate(self, name: str, key: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:

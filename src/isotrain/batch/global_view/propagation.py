@@ -143,7 +143,12 @@ class GlobalPropagator:
     def _for_micro_batch(self, x: Tensor, shard: Shard, part: BatchShard) -> Tensor:
         own = self.rows.own_rows(part.total or 0)
         place = shard.batch.total, shard.batch.offset, shard.batch.rows
-        if shard.mask is not None or place != (own.total, own.offset, own.rows):
+        is_own = place == (own.total, own.offset, own.rows) and not shard.batch.counts
+        if part.documents:
+            is_own = shard.batch.counts == part.counts and (
+                part.dummy or shard.batch.rows == part.counts[self._mesh.data.index]
+            )
+        if shard.mask is not None or not is_own:
             self.rows.require_whole_batch("a tensor with other rows")
         return self.rows.narrowed(x, shard, part)
 
@@ -191,7 +196,10 @@ class GlobalPropagator:
         return []
 
     def _lines_up(self, x: Tensor, a: Shard, other: Tensor, b: Shard, signature: Signature) -> bool:
-        if a.batch.total != b.batch.total or a.mask is not b.mask:
+        if (a.batch.total, a.batch.counts) != (
+            b.batch.total,
+            b.batch.counts,
+        ) or a.mask is not b.mask:
             return False
         is_as_long = a.mask is not None or x.size(a.dim) == other.size(b.dim)
         return signature.joins or (a.segments == b.segments and is_as_long)

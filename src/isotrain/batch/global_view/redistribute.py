@@ -85,12 +85,13 @@ class Redistributor:
 
     def split(self, nest: Any, batch: BatchShard) -> Any:
         """With each replicated tensor that begins with the batch's length as a shard."""
+        begins = (1, batch.total) if batch.documents else (batch.total,)
 
         def own(x: Tensor) -> Tensor:
-            if not is_replicated(x) or x.shape[:1] != (batch.total,):
+            if not is_replicated(x) or x.shape[: len(begins)] != begins:
                 return x
             # A copy, so that a change in place cannot make the ranks' originals differ.
-            set_state(local := self.cut(x, shard := Shard(batch)).clone(), shard)
+            set_state(local := self.cut(x, shard := Shard(batch, len(begins) - 1)).clone(), shard)
             return local
 
         return pytree.map_tensors(own, nest) if (batch.total or 0) > 1 else nest
@@ -177,7 +178,8 @@ class Redistributor:
             by_rank = [((length, False),) for length in self._lengths(x, shard)]
         else:
             units = shard.lengths(x.size(shard.dim) // shard.batch.rows)
-            rows = (total // data.size + (rank < total % data.size) for rank in range(data.size))
+            even = (total // data.size + (rank < total % data.size) for rank in range(data.size))
+            rows = shard.batch.counts or even
             by_rank = [tuple((unit * count, False) for unit in units) for count in rows]
         self._mesh.rollcall.meet_data(f"{why} on the global batch's {[*self.shape(x)]}")
         with without_transforms():

@@ -23,7 +23,7 @@ from isotrain.batch.states import Shard, Unknown, set_state, state_of, with_stat
 from isotrain.batch.tracker import RowTracker
 from isotrain.errors import IsotrainError
 from isotrain.nn.functional import batch_counts
-from isotrain.pytree import tensors_in
+from isotrain.pytree import replaced_in, tensors_in
 from isotrain.rng import operations
 from isotrain.runtime.lines import user_site
 from isotrain.sharding.wrapper import OWN, Function, on_plain_tensors, operation_name
@@ -206,6 +206,8 @@ class GlobalRoutes(Routes):
     def _time_first(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
         """A batch that begins with time was sharded along that, so it is sharded anew."""
         is_recurrent = operation_name(func) in RECURRENT
+        if is_recurrent and getattr(args[1], "dtype", None) == torch.int64:
+            return self._packed_sequences(func, args, kwargs)
         dim, count = (0 if args[-1] is True else 1, 1) if is_recurrent else (1, 3)
         state = state_of(args[0])
         if (
@@ -223,6 +225,32 @@ class GlobalRoutes(Routes):
         return (self._draws.recurrent if is_recurrent else self._draws.composite)(
             func, args, kwargs
         )
+
+    def _packed_sequences(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
+        """A PackedSequence interleaves its sequences by time, so each rank picks out its own."""
+
+        def whole(x: Tensor) -> Tensor:
+            return self.propagator.gathered(x, func.__name__) if type(state_of(x)) is Shard else x
+
+        data, sizes, hidden = replaced_in(args[:3], whole)
+        batch = self.rows.own_rows(int(sizes[0]))
+        own = (sizes - batch.offset).clamp(0, batch.rows)
+        starts = (sizes.cumsum(0) - sizes + batch.offset).tolist()
+        places = torch.cat(
+            [torch.arange(n, device="cpu") + at for at, n in zip(starts, own.tolist(), strict=True)]
+        )
+        places, shard = places.to(data.device), Shard(batch, 1)
+        hidden = replaced_in(hidden, lambda x: x.narrow(1, batch.offset, batch.rows))
+        output, *last = self._draws.recurrent(
+            func, (data[places], own[own > 0], hidden, *args[3:]), kwargs
+        )
+        self.propagator.parallel_calls += 1
+        for state in last:
+            set_state(state, shard)
+        joined = output.new_zeros(len(data), output.size(1)).index_copy(
+            0, places, output * (not batch.dummy)
+        )
+        return self.rows.all_reduce(joined, func.__name__), *last
 
     def _batch_norm(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
         call = inspect.signature(func).bind(*args, **kwargs)

@@ -20,6 +20,7 @@ from isotrain.batch.global_view.routes import GlobalRoutes, Stepping
 from isotrain.batch.loss import Loss
 from isotrain.batch.mode import Args, Kwargs, current_routes, without_row_tracking
 from isotrain.batch.routes import LocalRoutes
+from isotrain.batch.splitting import Loaded, most_parts
 from isotrain.batch.states import REPLICATED, Positional, Shard, batch_of, set_state, state_of
 from isotrain.batch.tracker import RowTracker
 from isotrain.runtime.lines import user_site
@@ -53,20 +54,18 @@ class GlobalView:
         """Whether the calling code sees the global batch."""
         return current_routes() is self.routes
 
-    def loaded(self, rows: Any, batch: BatchShard) -> tuple[Any, BatchShard]:
-        """A loader's batch as the loop gets it, from all of its rows or from this rank's."""
-        if not self.tracker.is_active:
-            return rows, batch
-        self._is_unsplit = False
-        if batch.rows != batch.total:
-            for tensor in pytree.tensors(rows):
-                set_state(tensor, Shard(batch))
-            return self._with_all_objects(rows, batch), batch
-        lengths = [len(x) for x in pytree.tensors(rows) if x.ndim]
-        total = batch.rows if batch.rows in lengths or not lengths else lengths[0]
-        own = self.rows.own_rows(total) if total > 1 else batch
-        self._is_unsplit = total == 1 < batch.rows
-        return self.rows.split(rows, own), own
+    def loaded(self, loaded: Loaded) -> Any:
+        """A loader's batch as the loop gets it."""
+        rows, batch = loaded.rows, loaded.shard
+        self._is_unsplit = batch.total == 1 < loaded.samples
+        if not self.tracker.is_active or batch.total == 1:
+            return rows
+        tensors = pytree.tensors(rows)
+        placements = loaded.placements or [(batch, 0)] * len(tensors)
+        for tensor, placement in zip(tensors, placements, strict=True):
+            set_state(tensor, placement and Shard(*placement))
+        # Rows that a rank has loaded for itself come without the other ranks' strings.
+        return self._with_all_objects(rows, batch) if loaded.placements is None else rows
 
     def _with_all_objects(self, rows: Any, batch: BatchShard) -> Any:
         def are_objects(value: Any) -> bool:
@@ -120,19 +119,24 @@ class GlobalView:
 
     def micro_batches(self, nest: Any) -> list[tuple[Any, BatchShard]]:
         """The batch as each micro-batch has it, which is with the global shapes."""
-        self._mesh.rollcall.meet("forward_backward")
         nest = self.split(pytree.map_tensors(self._in_order, nest))
-        if (batch := batch_of(pytree.tensors(nest))) is None:
+        batch = batch_of(pytree.tensors(nest))
+        counts = self._mesh.rollcall.meet(
+            "forward_backward", [most_parts(batch, batch.rows) if batch else 1]
+        )
+        if batch is None:
+            if self._is_unsplit:
+                self.tracker.warn_of_one_part()
             return [(nest, BatchShard(1, 0, 1))]
-        count = min(self._mesh.layout.micro, -(-(batch.total or 1) // self._mesh.data.size))
+        count = min(self._mesh.layout.micro, *max(counts))
 
         def own(x: Tensor, part: BatchShard) -> Tensor:
             if type(shard := state_of(x)) is not Shard:
                 return x
-            is_alike = shard.batch.total == batch.total
+            is_alike = (shard.batch.total, shard.batch.counts) == (batch.total, batch.counts)
             return self.rows.narrowed(x, shard, part) if is_alike else self.rows.gather(x, "micro")
 
-        parts = [batch.split(index, count)[1] for index in range(count)]
+        parts = [part for _, part in batch.shards(count)]
         return [(pytree.map_tensors(functools.partial(own, part=p), nest), p) for p in parts]
 
     def _usable(self, x: Tensor) -> Tensor:
@@ -190,7 +194,7 @@ class GlobalView:
                 and not (phase.in_micro_batch or phase.in_forward)
             ):
                 arguments = pytree.map_tensors(self._in_order, arguments)
-            args, kwargs = pytree.map_tensors(_marked, self.split(arguments))
+            args, kwargs = pytree.map_tensors(_marked, self._with_own_images(self.split(arguments)))
         leaves, before = pytree.leaves((args, kwargs)), propagator.evidence
         numbers = (x for x in leaves if isinstance(x, int | float | np.number))
         propagator.evidence = before._replace(constants=tuple(map(float, numbers)))
@@ -202,6 +206,16 @@ class GlobalView:
         with without_modes():
             return pytree.map_tensors(self._settled, output)
 
+    def _with_own_images(self, arguments: Any) -> Any:
+        """Such of the loader's tensors as have no rows are replaced by this shard's own."""
+        batch = batch_of(pytree.tensors(arguments))
+        if batch is None or not batch.collated or self._mesh.phase.in_forward:
+            return arguments
+        collated, own = batch.collated, batch.collated.replacing(batch)
+        return pytree.map_tensors(
+            lambda x: own(x) if x.ndim and is_replicated(x) and collated.knows(x) else x, arguments
+        )
+
     def recomputing(self) -> AbstractContextManager[None]:
         """Around a backward pass, whose checkpoints must see what the forward pass saw."""
         if self._mesh.layout.pp > 1 or self._mesh.phase.in_micro_batch:
@@ -212,7 +226,8 @@ class GlobalView:
         """Micro-batches are cut from tensors that have one entry for each row."""
         if type(shard := state_of(self._usable(x))) is not Shard:
             return x
-        is_plain = (shard.dim, len(x), shard.mask) == (0, shard.batch.rows, None)
+        dim = 1 if shard.batch.documents else 0
+        is_plain = (shard.dim, x.size(shard.dim), shard.mask) == (dim, shard.batch.rows, None)
         return x if is_plain else self.rows.gather(x, "micro")
 
     def _settled(self, x: Tensor) -> Tensor:

@@ -85,6 +85,16 @@ class Pipeline(LossOwner):
         finally:
             self.running_stages = set(self.own_stages)
 
+    @contextmanager
+    def unscheduled(self) -> Iterator[None]:
+        """A plain pass through all stages, before a schedule has sent anything."""
+        before, self.running_stages = self.running_stages, set(self.own_stages)
+        try:
+            with self.phase.during(scheduled=False):
+                yield
+        finally:
+            self.running_stages = before
+
     def finish_step(self) -> None:
         """Wait for what is under way, and give all stages the running statistics of each."""
         with without_modes():
@@ -106,16 +116,19 @@ class Pipeline(LossOwner):
         if micro == 1 or own is None or (rows == 1 and not has_more):
             output = forward(*args, **kwargs)
         else:
-            output = self._in_micro_batches(forward, (args, kwargs), rows, min(micro, rows))
+            output = self._in_micro_batches(forward, (args, kwargs), rows)
         if not self.phase.scheduled:
             self.p2p.drain()
         return output
 
-    def _in_micro_batches(self, forward: Forward, arguments: Any, rows: int, count: int) -> Any:
+    def _in_micro_batches(self, forward: Forward, arguments: Any, rows: int) -> Any:
         tracker, results = self._batch, []
         with without_modes():
             whole = tracker.batch_in(arguments)
+            count = min(self._mesh.layout.micro, splitting.most_parts(whole, rows))
             micro_batches = splitting.micro_batches(arguments, whole, rows, count, is_call=True)
+            if len(micro_batches) < count:
+                tracker.warn_of_one_part()
             randomness = tracker.randomness.snapshot(everything=True)
         with tracker.in_micro_batches():
             for (args, kwargs), micro_batch in micro_batches:
