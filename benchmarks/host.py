@@ -10,6 +10,7 @@ least of all turns, over the difference in layers.
 import argparse
 import dataclasses
 import time
+from concurrent.futures import Future
 
 import torch
 import torch.distributed as dist
@@ -23,8 +24,14 @@ from isotrain.torch_internals import without_modes
 DEPTHS = (2, 10)
 
 
-def stub_communication():
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+def finished(result):
+    future = Future()
+    future.set_result(result)
+    return future
+
+
+def stub_communication(ranks=2):
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
 
     def start(group, collective, first, *_):
         # What would have arrived must not be left as it was found: denormals and NaNs take longer.
@@ -37,8 +44,9 @@ def stub_communication():
 
     Group._start = start
     Group.gather_numbers = lambda group, numbers: [list(numbers)] * group.size
+    Group.post_numbers = lambda group, numbers, _: finished(group.gather_numbers(numbers))
     Group.gather_objects = lambda group, value: [value] * group.size
-    Group.broadcast_object = lambda group, value: value
+    Group.broadcast_object = lambda group, value, source=0: value
 
 
 def stepper(engine, layers):

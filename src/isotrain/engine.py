@@ -344,7 +344,7 @@ class Engine:
         if self._step.reducer is None:
             norm = nn.utils.clip_grad_norm_(listed, max_norm, norm_type, error_if_nonfinite)
         else:
-            with self._open.reduced_gradients("clip_grad_norm_"):
+            with self._open.reduced_gradients("clip_grad_norm_", listed):
                 norm = clipping.clip_norm(listed, max_norm, float(norm_type), error_if_nonfinite)
         self._observer.on_norm(norm)
         return norm

@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from isotrain import Layout
+from isotrain.runtime import links
 from isotrain.runtime.job import join
 from isotrain.runtime.mesh import Mesh
 from tests import harness
@@ -72,6 +73,20 @@ def test_a_dead_rank_is_named_by_all_the_others(run_to_exit, transport):
     assert codes == [1, -9, 1]
     assert "PeerError: rank 1 died" in logs[0]
     assert "PeerError: rank 1 died" in logs[2]
+
+
+@pytest.mark.parametrize("fate", ["dies", "is slow"])
+def test_news_travels_through_the_ranks_in_between(run_to_exit, fate):
+    def case():
+        links.FAN_OUT = 1
+        world = mesh().world
+        if world.index == 2:
+            os.kill(os.getpid(), signal.SIGKILL) if fate == "dies" else time.sleep(2)
+        world.barrier()
+
+    codes, logs = run_to_exit(case, 3, slow_after=1)
+    assert codes == ([1, 1, -9] if fate == "dies" else [0, 0, 0])
+    assert ("rank 2 died" if fate == "dies" else "rank 2 is slow") in logs[0]
 
 
 def test_a_dead_rank_ends_even_one_that_does_not_wait_for_it(run_to_exit):

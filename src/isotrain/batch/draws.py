@@ -52,6 +52,8 @@ class Draws:
         operands = tensors_in((*args, *kwargs.values()))
         has_rows, batch = batch_of(operands) is not None, batch_of(operands) or tracker.batch
         draw = operations.RandomOperation(func, args, kwargs, has_rows)
+        if not (has_rows or self._phase.in_forward or self._phase.in_micro_batch) and draw.shape:
+            batch = tracker.reused.get(draw.shape[0], batch)
         state = None if draw.source is None else state_of(draw.source)
         dim, segments = draw.row_dimension(batch, has_rows), 1
         if isinstance(state, Shard) and not draw.chooses:

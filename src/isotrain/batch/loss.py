@@ -91,8 +91,9 @@ class LossOwner:
         """The detached value if this rank is the one of its pipeline to count it, else zeros."""
         return full_tensor_of(value).detach()
 
-    def roots(self, value: Tensor, gradient: Tensor) -> Roots:
-        return [(full_tensor_of(value), gradient)] if value.requires_grad else []
+    def starts(self, value: Tensor) -> list[tuple[Tensor, bool]]:
+        """Where this rank's backward pass starts, and whether with the value's gradient or 0."""
+        return [(full_tensor_of(value), True)] if value.requires_grad else []
 
 
 @dataclass(frozen=True)
@@ -122,6 +123,7 @@ class Loss:
 
     def __init__(self, formula: Formula, branches: Mapping[Site, list[bool]] | None = None) -> None:
         self.formula = formula
+        self._starts: dict[Term, list[tuple[Tensor, bool]]] | None = None
         self.terms: dict[Key, Term] = {}
         turns: Counter[tuple[Kind, Site]] = Counter()
         for term in terms_of(formula):
@@ -154,6 +156,16 @@ class Loss:
             entries[key] = torch.zeros_like(entry) if _is_dummy(term) else entry
         return LocalTotals(self.structure, entries)
 
+    def starts(self, owner: LossOwner) -> list[Tensor]:
+        """The tensors of `roots`, which are known before the totals are."""
+        return [start for some in self._starts_of(owner).values() for start, _ in some]
+
+    def _starts_of(self, owner: LossOwner) -> dict[Term, list[tuple[Tensor, bool]]]:
+        if self._starts is None:
+            live = (term for term in self.terms.values() if term.total.requires_grad)
+            self._starts = {term: owner.starts(term.total) for term in live}
+        return self._starts
+
     def roots(
         self, values: dict[Term, Tensor], factors: dict[Term, Tensor], owner: LossOwner
     ) -> Roots:
@@ -170,7 +182,9 @@ class Loss:
             # A dummy sample still runs backward, since other ranks wait for its collectives.
             counts = (factors[term] != 0) & (not _is_dummy(term))
             gradient = torch.where(counts, slope * factors[term], 0).expand(term.total.shape)
-            roots += owner.roots(term.total, gradient.to(term.total.device, term.total.dtype))
+            gradient = gradient.to(term.total.device, term.total.dtype)
+            for start, has_gradient in self._starts_of(owner)[term]:
+                roots.append((start, gradient if has_gradient else torch.zeros_like(start)))
         return roots
 
 

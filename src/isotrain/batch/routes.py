@@ -115,6 +115,8 @@ class LocalRoutes(Routes):
                 self._rows.evidence = self._rows.evidence._replace(length=length)
             elif not (state.batch.packed or state.mask):
                 self._rows.row_counts[length] = state.batch
+                if state.batch.total and state.batch not in self._tracker.loaded.values():
+                    self._tracker.reused[length] = state.batch
         return func(*args, **kwargs)
 
     def _read(self, func: Function, args: Args, kwargs: Kwargs) -> Any:

@@ -66,6 +66,8 @@ class RowTracker:
         # What each open loader last gave out, the latest last.
         self.loaded: dict[object, BatchShard] = {}
         self.has_documents = False
+        # Earlier batches, as from itertools.cycle, by the lengths that this step has read of them.
+        self.reused: dict[int, BatchShard] = {}
         # What has run that depends on more than a call's signature, for a block that is examined.
         self.effects: set[str] = set()
         self._working_on: BatchShard | None = None

@@ -54,7 +54,7 @@ class Checkpointer:
         self.optimizers = self._run.optimizers
         self.loaded_step: int | None = None
         self._background = saving.Background()
-        self._preemption = Preemption()
+        self._preemption = Preemption(mesh.phase)
         weakref.finalize(self, self._preemption.stop).atexit = False
         self._claims: dict[Path, Claim] = {}
         self._release = weakref.finalize(self, _release, self._claims)
@@ -171,7 +171,7 @@ class Checkpointer:
 
     def at_step_boundary(self, step: int) -> None:
         """If any rank has had SIGTERM, save to the root that the job named, and exit."""
-        if self._root is not None and self._any_rank_terminated():
+        if self._root is not None and self._any_rank_terminated(self._mesh.rollcall.is_steady):
             self._save_and_exit(step)
 
     def pause(self, may_be_edited: bool) -> None:
@@ -219,14 +219,13 @@ class Checkpointer:
                 )
         raise SystemExit(EXIT_STATUS)
 
-    def _any_rank_terminated(self) -> bool:
-        mesh, call = self._mesh, "the end of a step"
-        flags = mesh.rollcall.meet(call, [int(self._preemption.requested)])
-        requested = max(flag for (flag,) in flags)
-        model_ranks = mesh.along("control", *mesh.model_axes, host=True)
-        if model_ranks.size > 1:
-            requested = max(flag for (flag,) in model_ranks.gather_numbers([requested]))
-        return bool(requested)
+    def _any_rank_terminated(self, is_steady: bool = False) -> bool:
+        """A steady step does not ask, but goes by what was heard during its backward pass."""
+        rollcall, call = self._mesh.rollcall, "the end of a step"
+        requested = rollcall.is_terminated
+        if not is_steady:
+            requested = [1] in rollcall.meet_data(call, [int(self._preemption.requested)])
+        return any(rollcall.meet_model(call, int(requested)))
 
     def _name_root(self, root: Path) -> None:
         if root in self._restart_roots or self._root not in self._restart_roots:

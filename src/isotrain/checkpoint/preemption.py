@@ -8,6 +8,8 @@ import time
 from contextlib import suppress
 from types import FrameType
 
+from isotrain.runtime.phase import Phase
+
 EXIT_STATUS = 128 + signal.SIGTERM
 
 # A scheduler and a launcher often both signal at once. Only a later repeat means "now".
@@ -17,7 +19,8 @@ _REPEAT_SECONDS = 10.0
 class Preemption:
     """Notes SIGTERM, from `listen` on. A handler that the program had set is still called."""
 
-    def __init__(self) -> None:
+    def __init__(self, phase: Phase) -> None:
+        self._phase = phase
         self._since: float | None = None
         self._listener: int | None = None
         self._previous = signal.getsignal(signal.SIGTERM)
@@ -60,6 +63,7 @@ class Preemption:
     def _handle(self, number: int, frame: FrameType | None) -> None:
         now = time.monotonic()
         self._since = now if self._since is None else self._since
+        self._phase.is_terminated = True
         insistent = now - self._since > _REPEAT_SECONDS and not self.saving
         # Unless a later Engine listens, nothing is left that would act on it.
         is_on_top = signal.getsignal(signal.SIGTERM) == self._handle

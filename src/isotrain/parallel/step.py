@@ -12,7 +12,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -21,11 +21,11 @@ from torch import Tensor
 
 from isotrain import pytree
 from isotrain.batch.global_view.view import GlobalView
-from isotrain.batch.loss import LossOwner
+from isotrain.batch.loss import LossOwner, Roots
 from isotrain.batch.mode import remove_row_modes
 from isotrain.batch.routes import LocalRoutes
 from isotrain.batch.splitting import Loaded
-from isotrain.batch.states import with_state_of
+from isotrain.batch.states import batch_of, with_state_of
 from isotrain.batch.tracker import RowTracker
 from isotrain.checkpoint import Checkpointer
 from isotrain.errors import IsotrainError
@@ -39,7 +39,9 @@ from isotrain.parallel.micro_batches import LossFunction, MicroBatches, loss_and
 from isotrain.parallel.model import ParallelModel
 from isotrain.parallel.pipeline.pipeline import Pipeline
 from isotrain.precision.policy import Policy
+from isotrain.rng.agreement import NEXT_BATCH, StreamAgreement
 from isotrain.runtime.lines import user_site
+from isotrain.sharding.batch import BatchShard
 from isotrain.sharding.wrapper import Function, Wrapper
 from isotrain.torch_internals import backward_on_this_thread, in_backward, without_modes
 
@@ -68,7 +70,7 @@ class Step:
         self.checkpointer = checkpointer
         self._owner = self.pipeline or LossOwner()
         self._documents = Documents(tracker, self.view, self.pipeline)
-        self._host_model = self.mesh.along("control", *self.mesh.model_axes, host=True)
+        self._streams = StreamAgreement(self.mesh, tracker.randomness, tracker.warn)
         self._closure_losses: list[Tensor] | None = None
 
     def follow_rows(self) -> None:
@@ -90,6 +92,16 @@ class Step:
 
     def between_steps(self) -> bool:
         """Before a batch is fetched: the place to save on SIGTERM. True if a step ends here."""
+        self.tracker.reused.clear()
+        if self.tracker.is_global and self.mesh.job.size > 1:
+            if self.mesh.rollcall.is_steady and self.phase.latest is not None:
+                self._streams.begin_step()
+            else:
+                self._streams.compare()
+            self._streams.within_model(NEXT_BATCH, everything=True)
+        return self._end_step()
+
+    def _end_step(self) -> bool:
         if self.phase.latest != "update":
             self.checkpointer.in_pause()
             return False
@@ -109,7 +121,8 @@ class Step:
 
     def _begin_without_loader(self) -> None:
         if not self.tracker.loaded and self.phase.latest == "update":
-            self.between_steps()
+            self._streams.begin_step()
+            self._end_step()
 
     # 2. The forward pass. `apply.py` lists what runs around each block.
 
@@ -155,8 +168,7 @@ class Step:
         self.store.refresh()
         if self.phase.scheduled:
             return False
-        self.mesh.rollcall.meet_model("the model's forward pass")
-        self.tracker.randomness.align(self._host_model)
+        self._streams.within_model("the model's forward pass")
         return True
 
     def _run_model(
@@ -205,19 +217,27 @@ class Step:
             with without_modes():
                 self.adopt_loose_parameters()
                 loss = loss if self.view is None else self.view.whole(loss)
-                # One small all-reduce gives each term's global total, and so its part in the loss.
                 read = self.tracker.read_loss(loss, weight)
-                totals = self.tracker.pool([read.totals(self._owner, self.mesh.device)])
+                own, starts = read.totals(self._owner, self.mesh.device), read.starts(self._owner)
+                values: list[Tensor] = []
+
+            def pool() -> Roots:
+                # The step's one meeting. Then a small all-reduce gives each term's global total,
+                # and so its part in the loss.
+                with self._comparing_streams(term.batch for term in read.terms.values()):
+                    totals = self.tracker.pool([own])
                 totals.require_gradient()
-                roots, value = reducer.scaled(totals.roots(read, self._owner)), totals.value([read])
+                values.append(totals.value([read]))
+                return reducer.scaled(totals.roots(read, self._owner))
+
             with reducer.accumulating():
                 with self.view.recomputing() if self.view else nullcontext():
-                    reducer.run(roots, syncs, retain_graph, inputs)
+                    reducer.run_after(pool, starts, syncs, retain_graph, inputs)
                 reducer.set_grads() if syncs else reducer.skip_sync()
             if self.pipeline is not None:
                 self.pipeline.finish_step()
         with without_modes():
-            return self._after_backward(value.view(loss.shape))
+            return self._after_backward(values[0].view(loss.shape))
 
     def forward_backward(self, loss_fn: LossFunction, rows: Any) -> Tensor:
         """Both passes for each micro-batch, in the order of the pipeline's schedule."""
@@ -227,15 +247,24 @@ class Step:
             with without_modes():
                 self._begin_without_loader()
                 self.adopt_loose_parameters()
-                self.tracker.randomness.align(self._host_model)
-                passes = MicroBatches(
-                    self.tracker, self.reducer, self.pipeline, self.view, loss_fn, rows
-                )
+                self._streams.within_model("forward_backward")
+                with self._comparing_streams([batch_of(pytree.tensors(rows))]):
+                    passes = MicroBatches(
+                        self.tracker, self.reducer, self.pipeline, self.view, loss_fn, rows
+                    )
             value = passes.run()
             if self.pipeline is not None:
                 self.pipeline.finish_step()
         with without_modes():
             return self._after_backward(value)
+
+    def _comparing_streams(
+        self, batches: Iterable[BatchShard | None]
+    ) -> AbstractContextManager[None]:
+        if not self.tracker.over_ranks:
+            return nullcontext()
+        is_loaded = self.tracker.loaded or any(batch and batch.total for batch in batches)
+        return self._streams.at_next_meeting(is_shared=bool(is_loaded))
 
     def _in_backward(self) -> AbstractContextManager[None]:
         if self.view is None:
@@ -288,9 +317,10 @@ class Step:
     # 4. Clipping, and whatever else reads or changes the gradients.
 
     @contextmanager
-    def reduced_gradients(self, call: str) -> Iterator[None]:
+    def reduced_gradients(self, call: str, parameters: Sequence[Tensor] = ()) -> Iterator[None]:
         with without_modes(), torch.no_grad():
-            self.mesh.rollcall.meet(call)
+            problem = f"The ranks passed different parameters to {call} at {user_site()}."
+            self.mesh.rollcall.check(call, len(parameters), problem)
             if self.reducer is not None:
                 self.reducer.flush()
             self.phase.edits += 1
@@ -337,6 +367,8 @@ class Step:
             optimizer.check_settings()
             self.phase.latest = None
             self.reducer.flush()
+            if optimizer is self.optimizers[0]:
+                self.mesh.rollcall.end_step()
             self.store.unsharder.reset()
             turn = self.optimizers.index(optimizer), len(self.optimizers)
             if not self.policy.allows_step(optimizer.all_parameters(), *turn):
@@ -349,6 +381,7 @@ class Step:
     def after_update(self, optimizer: ParallelOptimizer) -> None:
         self.phase.step += optimizer is self.optimizers[0]
         self.phase.latest = "update"
+        self.tracker.reused.clear()
         self.phase.edits += 1
         self.checkpointer.after_update(optimizer is self.optimizers[0])
 

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import bisect
 import functools
-import itertools
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast
 
@@ -22,6 +21,7 @@ from isotrain.planner.work import Message, Operation, Work
 from isotrain.runtime.group import FINISHED, Group, Pending
 from isotrain.runtime.job import Job
 from isotrain.runtime.mesh import Mesh
+from isotrain.runtime.rollcall import Rounds
 from isotrain.sharding.wrapper import Wrapper
 from isotrain.torch_internals import next_sequence_number, running_node, sequence_number
 
@@ -157,7 +157,7 @@ class _LoneJob:
     size: int
     rank: int = 0
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
-    service_numbers: Iterator[int] = field(default_factory=itertools.count)
+    rounds: Rounds = field(default_factory=Rounds)
 
     def finish_serving(self) -> None:
         """No other rank can need this one."""

@@ -112,6 +112,7 @@ class RandomOperation:
         in_pass = randomness.in_pass
         if dim is None or batch is None:
             return randomness.draw_once(self.whole) if in_pass else self.whole()
+        randomness.row_draws += not in_pass
         fits = not in_pass and (dim, self.shape[0], segments) == (0, batch.rows, 1)
         if fits and (drawn := self.as_reference(batch)) is not None:
             return drawn
@@ -129,7 +130,7 @@ class RandomOperation:
             return None
         own = slice(batch.offset, batch.offset + batch.rows)
         if source is None or self.name in _LIKE or self.chooses:
-            return self.resized(0, total)[own]
+            return self.resized(0, total)[own].clone()
         among_rows = self.name == "multinomial" and source.ndim == 1
         if among_rows or self.name not in _FIXED_COST | _IN_PLACE:
             return None
@@ -142,7 +143,7 @@ class RandomOperation:
 
         args, kwargs = tree_map_only(Tensor, padded, (self.args, self.kwargs))
         drawn: Tensor = self.func(*args, **kwargs)[own]
-        return source.copy_(drawn) if self.name in _IN_PLACE else drawn
+        return source.copy_(drawn) if self.name in _IN_PLACE else drawn.clone()
 
     def _by_row(self, randomness: Randomness, dim: int, rows: int, segments: int) -> Any:
         length, source = self.shape[dim] // rows, self.source

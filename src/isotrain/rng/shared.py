@@ -36,6 +36,8 @@ class Randomness:
         # Evaluation counts apart, so that it can run on one rank without moving training's seeds.
         self._passes = {"training": 0, "other": 0}
         self._depth = 0
+        # Draws for rows from the shared stream, since the ranks last compared it.
+        self.row_draws = 0
         self._shared_seed: int | None = None
         self._unrepeatable = False
 
@@ -63,10 +65,11 @@ class Randomness:
         generators.set_states(generators.all_generators(self._device)[: len(states)], states)
         self.load_state_dict(passes)
 
-    def align(self, group: Group, everything: bool = False) -> None:
-        """Give a host group's ranks the shared stream of its first."""
+    def align(self, group: Group, everything: bool = False, source: int = 0) -> None:
+        """Give a host group's ranks the shared stream of one of them."""
         if group.size > 1:
-            self.restore(group.broadcast_object(self.snapshot(everything)))
+            self.restore(group.broadcast_object(self.snapshot(everything), source))
+            self._shared_seed = torch.initial_seed()
 
     @contextmanager
     def forward_pass(self, batch: BatchShard, training: bool) -> Iterator[None]:

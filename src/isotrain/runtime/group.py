@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from array import array
+import functools
 from collections import Counter
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -12,7 +13,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from isotrain.runtime import objects
+from isotrain.runtime import exchange, objects
+from isotrain.runtime.exchange import Table
 from isotrain.runtime.shm.backend import SharedMemoryGroup
 from isotrain.runtime.watchdog import Watchdog
 
@@ -155,17 +157,28 @@ class Group:
         if self.size > 1:
             self.call(dist.barrier, self.process_group)
 
-    def gather_numbers(self, numbers: Sequence[int]) -> list[list[int]]:
+    def gather_numbers(self, numbers: Sequence[int]) -> Table:
         """Every rank's equally long list of integers. For host groups."""
-        if isinstance(self.process_group, SharedMemoryGroup):
-            # Making tensors would take longer than the exchange.
-            message = array("q", numbers).tobytes()
-            if messages := self.call(self.process_group.exchange, message):
-                self._count(len(message) * (self.size - 1))
-                return [array("q", message).tolist() for message in messages]
-        table = torch.empty(self.size, len(numbers), dtype=torch.int64, device="cpu")
-        self.all_gather(table, torch.tensor(numbers, dtype=torch.int64, device="cpu"))
-        return table.tolist()
+        handle = self.process_group
+        if isinstance(handle, SharedMemoryGroup) and handle.can_exchange(numbers):
+            gather = handle.exchange
+        elif handle is not None and not isinstance(handle, SharedMemoryGroup):
+            gather = functools.partial(exchange.all_gather_numbers, handle)
+        else:
+            table = torch.empty(self.size, len(numbers), dtype=torch.int64, device="cpu")
+            self.all_gather(table, torch.tensor(numbers, dtype=torch.int64, device="cpu"))
+            return table.tolist()
+        self._count(8 * len(numbers) * (self.size - 1))
+        found: Table = self.call(gather, numbers)
+        return found
+
+    def post_numbers(self, numbers: Sequence[int], after: Future[Table] | None) -> Future[Table]:
+        """`gather_numbers` without the wait. It follows the one that was posted before it."""
+        handle = self.process_group
+        self._count(8 * len(numbers) * (self.size - 1))
+        if isinstance(handle, SharedMemoryGroup):
+            return handle.start_exchange(numbers)
+        return exchange.in_background(lambda: exchange.all_gather_numbers(handle, numbers), after)
 
     def gather_objects(self, value: Any) -> list[Any]:
         """Every rank's picklable `value`, in rank order."""
@@ -175,13 +188,13 @@ class Group:
         self.call(dist.all_gather_object, messages, objects.dumps(value), self.process_group)
         return [objects.loads(message) for message in messages]
 
-    def broadcast_object(self, value: Any) -> Any:
-        """The first rank's picklable `value`."""
+    def broadcast_object(self, value: Any, source: int = 0) -> Any:
+        """The picklable `value` of rank `source`."""
         if self.size == 1:
             return value
-        messages = [objects.dumps(value) if self.index == 0 else b""]
-        self.call(dist.broadcast_object_list, messages, self.ranks[0], self.process_group)
-        return value if self.index == 0 else objects.loads(messages[0])
+        messages = [objects.dumps(value) if self.index == source else b""]
+        self.call(dist.broadcast_object_list, messages, self.ranks[source], self.process_group)
+        return value if self.index == source else objects.loads(messages[0])
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Call something that waits for this group's ranks, under the watchdog's eye."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import itertools
 import math
 import multiprocessing.util
 import os
@@ -24,7 +23,7 @@ from isotrain.environment import Membership
 from isotrain.errors import InputError, IsotrainWarning, suggest
 from isotrain.runtime import host, links, rendezvous, transport
 from isotrain.runtime.group import Group
-from isotrain.runtime.rollcall import RollCall
+from isotrain.runtime.rollcall import RollCall, Rounds
 from isotrain.runtime.watchdog import Peer, Watchdog
 from isotrain.torch_internals import backward_on_this_thread
 
@@ -34,6 +33,8 @@ Partition = tuple[tuple[int, ...], ...]
 _TIME_TO_START = 120.0
 # torch aborts a process whose NCCL call times out. The watchdog goes first, and names the cause.
 _TIME_TO_EXPLAIN = 30.0
+# Up to this many ranks, connecting all pairs costs little, and shows a network's faults early.
+CONNECTED_AT_ONCE = 8
 
 
 class Job:
@@ -46,10 +47,13 @@ class Job:
         self.watchdog: Watchdog | None = None
         self._groups: dict[tuple[Partition, str, bool, float], dist.ProcessGroup] = {}
         self._pid = os.getpid()
-        self.service_numbers = itertools.count()
+        self.rounds = Rounds()
         self._serving: RollCall | None = None
         # The Engines that use it, and are neither closed nor collected.
         self.users: weakref.WeakSet[object] = weakref.WeakSet()
+        if member.size > CONNECTED_AT_ONCE:
+            # Otherwise each gloo group opens a socket to every one of its ranks.
+            environment.export({"TORCH_GLOO_LAZY_INIT": 1}, overwrite=False)
         self._owns_world = member.size > 1 and not dist.is_initialized()
         if self._owns_world:
             self._make_world(member)
@@ -116,10 +120,12 @@ class Job:
     def finish_serving(self) -> None:
         """Stay until no rank needs this one. Every rank calls it."""
         rollcall, self._serving = self._serving, None
-        if rollcall and self.size > 1 and self._is_real and self.is_current(self.device.type):
+        if self._is_real and self.is_current(self.device.type):
             # A rank that has failed or gone needs nothing more, and is reported elsewhere.
             with contextlib.suppress(RuntimeError):
-                rollcall.serve_until_done()
+                if rollcall is not None:
+                    rollcall.serve_until_done()
+                self.rounds.finish(self._everyone)
 
     def release(self, user: object) -> None:
         """With its last user, the job's threads and process groups go. Every rank calls it."""
@@ -166,12 +172,12 @@ class Job:
         if not member.knows_host or (member.rank, member.size) != (self.rank, self.size):
             self.local_rank, self.local_size = mates.index(self.rank), len(mates)
         own, unreached = links.connect(
-            self.rank, len(mates) < self.size, gather, host.frozen_after()
+            self.rank, self.size, len(mates) < self.size, gather, host.frozen_after()
         )
         if unreached and self.rank == 0:
             warnings.warn(
-                f"Ranks {unreached} cannot connect to rank 0, so a hang of theirs will show only "
-                "as a timeout. Set MASTER_ADDR to an address of rank 0's host that they can reach.",
+                f"Ranks {unreached} cannot connect to the watchdog, so a hang of theirs will show "
+                "only as a timeout. Set MASTER_ADDR to an address on a network of all hosts.",
                 IsotrainWarning,
                 stacklevel=2,
             )

@@ -1,10 +1,9 @@
-"""The watchdog's connections: one between rank 0 and each other rank, carrying lines of JSON."""
+"""The watchdog's connections: a tree with rank 0 at its root, carrying lines of JSON."""
 
 from __future__ import annotations
 
 import contextlib
 import json
-import resource
 import secrets
 import socket
 from collections.abc import Callable
@@ -14,6 +13,12 @@ from isotrain import environment
 from isotrain.runtime import host
 
 _CONNECT = 5.0
+# The most children of a rank. Two levels hold 1,057 ranks.
+FAN_OUT = 32
+
+
+def parent_of(rank: int) -> int:
+    return (rank - 1) // FAN_OUT
 
 
 class Connection:
@@ -49,20 +54,20 @@ class Connection:
 
 
 def connect(
-    rank: int, public: bool, gather: Callable[[Any], list[Any]], silence: float
+    rank: int, size: int, public: bool, gather: Callable[[Any], list[Any]], silence: float
 ) -> tuple[dict[int, Connection], list[int]]:
-    """This rank's links by peer, and the ranks that could not reach rank 0. All ranks call it."""
-    if rank > 0:
-        link = _dial(rank, *gather(None)[0])
-        reached = gather(link is not None)
-        links = {0: link} if link else {}
-    else:
-        # The port is open only until the ranks have connected.
-        with host.listen(public=public) as listener:
-            password = secrets.token_hex(16)
-            gather((_own_addresses() if public else [], listener.getsockname()[1], password))
-            reached = gather(True)
-            links = _answer(listener, password, sum(reached) - 1)
+    """This rank's links by peer, and the ranks that did not reach their parent. All call it."""
+    children = [child for child in range(1, size) if parent_of(child) == rank]
+    password, links = secrets.token_hex(16), {}
+    # The port is open only until the ranks have connected.
+    with host.listen(public=public) if children else contextlib.nullcontext() as listener:
+        addresses = _own_addresses() if public and listener else []
+        places = gather(listener and (addresses, listener.getsockname()[1], password))
+        if rank > 0 and (link := _dial(rank, *places[parent_of(rank)])):
+            links[parent_of(rank)] = link
+        reached = gather(rank == 0 or bool(links))
+        if listener:
+            links |= _answer(listener, password, sum(reached[child] for child in children))
     unreached = [peer for peer, ok in enumerate(reached) if not ok]
     return {peer: Connection(link, silence) for peer, link in links.items()}, unreached
 
@@ -86,9 +91,6 @@ def _dial(rank: int, addresses: list[str], port: int, password: str) -> socket.s
 
 
 def _answer(listener: socket.socket, password: str, count: int) -> dict[int, socket.socket]:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 < soft < (needed := count + 768) and (hard < 0 or needed <= hard):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (needed, hard))
     listener.settimeout(_CONNECT)
     links: dict[int, socket.socket] = {}
     with contextlib.suppress(TimeoutError):

@@ -49,7 +49,8 @@ class Mesh:
         self.rollcall = RollCall(
             self.along("control", *DATA_AXES, purpose="roll call", host=True),
             self.along("control", *self.model_axes, purpose="roll call", host=True),
-            job.service_numbers,
+            job.rounds,
+            self.phase,
         )
 
     def coordinates(self, rank: int | None = None) -> dict[str, int]:

@@ -14,6 +14,8 @@ class Phase:
     latest: Literal["backward", "update"] | None = None
     # Grows with whatever may have changed a sharded tensor, alike on every rank.
     edits: int = 0
+    # This rank has had SIGTERM.
+    is_terminated: bool = False
     # False under `no_sync`.
     syncs_gradients: bool = True
     # A prepared model's forward pass is running.

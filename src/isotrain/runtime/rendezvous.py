@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import re
+import resource
 import secrets
 import socket
 import struct
@@ -87,6 +89,10 @@ def _listen(port: int, public: bool) -> dist.Store:
 
 def serve_store(listener: socket.socket) -> dist.TCPStore:
     """A store on a socket that is already bound. torch would bind every interface."""
+    # It has a socket for each rank.
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError):  # macOS reports a limit that it does not grant.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     port = listener.getsockname()[1]
     return dist.TCPStore(
         host.LOOPBACK,

@@ -1,20 +1,55 @@
-"""The collective consistency check: ranks compare their next calls, so a mismatch is an error."""
+"""The collective consistency check: ranks compare their next calls, so a mismatch is an error.
+
+Each comparison is one round, in which every data rank learns every other's message. A rank whose
+call is the one that the `Forecast` expects posts its message and goes on. Only a rank that departs
+from the forecast waits for that round, and learns from it what the others have started.
+"""
 
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
 
 from isotrain.errors import IsotrainError
+from isotrain.runtime.exchange import Table
+from isotrain.runtime.forecast import Forecast
 from isotrain.runtime.group import Group
 from isotrain.runtime.lines import user_line
+from isotrain.runtime.phase import Phase
 
 # Called with whether this rank asked for the service, and whether all did, with one code.
 Service = Callable[[bool, bool], None]
 
-_MEETING, _LEAVING = -1, -2
-_PAYLOAD = 6
+# A message is its kind or a service's number, a code, flags, and a payload.
+_MEETING, _LEAVING, _POSTED_CHECK, _POSTED_SERIES = -1, -2, -3, -4
+_TERMINATED, _LEFT_SERIES = 1, 2
+_PAYLOAD = 7
+# Steps in which no rank may do anything alone, before the others stop waiting for it.
+STEADY_AFTER = 16
+_OTHER = "another call"
+
+
+class Rounds:
+    """What the Engines of a job have in common, since they share their groups."""
+
+    def __init__(self) -> None:
+        self.service_numbers = itertools.count()
+        self._posted: deque[tuple[Future[Table], Callable[[Table], None]]] = deque()
+
+    def post(self, group: Group, message: list[int], read: Callable[[Table], None]) -> None:
+        latest = self._posted[-1][0] if self._posted else None
+        self._posted.append((group.post_numbers(message, latest), read))
+
+    def finish(self, group: Group) -> None:
+        """Read the rounds that were posted. In a steady step they have long since ended."""
+        while self._posted:
+            future, read = self._posted.popleft()
+            read(group.call(future.result))
 
 
 class RollCall:
@@ -24,76 +59,229 @@ class RollCall:
     different branches through a model whose weights are spread over them all.
     """
 
-    def __init__(self, data: Group, model: Group, numbers: Iterator[int]) -> None:
-        self._data = data
-        self._model = model
-        # The Engines of a job share their groups, so they number their services together.
-        self._numbers = numbers
+    def __init__(self, data: Group, model: Group, rounds: Rounds, phase: Phase) -> None:
+        self._data, self._model, self._rounds, self._phase = data, model, rounds, phase
         self._services: dict[int, Service] = {}
+        self._forecast = Forecast()
+        # What is left of the series of services that this rank has posted.
+        self._promised: deque[int] = deque()
+        self._attached: list[tuple[Sequence[int], Callable[[Table], None]]] = []
+        self._check_lines: dict[int, str] = {}
+        self._call, self._steps = "", 0
+        self._have_differed = self._waits_at_checks = False
+        self._has_left_series = self._has_heard_of_sigterm = False
+        # These two change only at the end of a step, so that all ranks act alike on them.
+        self.is_steady = self.is_terminated = False
 
     def offer(self, service: Service) -> int:
         """Register a collective over the data ranks. All ranks offer in the same order."""
-        self._services[number := next(self._numbers)] = service
+        self._services[number := next(self._rounds.service_numbers)] = service
         return number
 
     def request(self, service: int, code: int = 0) -> None:
         """Have the data ranks run an offered collective now."""
-        self._round(self._data, [service, code] + [0] * _PAYLOAD)
+        while not (messages := self._round(self._data, service, code)):
+            pass
+        if _are_alike(messages):
+            self._forecast.note_call(service)
+
+    def request_in_series(self, service: int) -> bool:
+        """Like `request`, for a collective that a rank can join with no use for its result.
+
+        While the ranks repeat a series of these, they post one round for all of it. Returns False
+        if other services have run instead, after which the caller may need a different one.
+        """
+        expected = self._forecast.expected
+        if isinstance(expected, tuple) and expected[0] == service:
+            self._rounds.post(self._data, self._message(_POSTED_SERIES), self._read_series)
+            self._promised.extend(expected)
+        if self._promised and self._promised[0] == service:
+            self._forecast.note_service(self._promised.popleft())
+            self._services[service](True, True)
+            return True
+        if (messages := self._round(self._data, service)) and _are_alike(messages):
+            self._forecast.note_service(service)
+        return bool(messages)
 
     def serve_until_done(self) -> None:
         """Serve the other data ranks until each is here too, or at a meeting."""
         # Unwatched, since a rank that works on alone at the end of a script is not slow.
         group = dataclasses.replace(self._data, watchdog=None)
-        while self._round(group, [_LEAVING] + [0] * (1 + _PAYLOAD)) is None:
+        while not (messages := self._round(group, _LEAVING)) or max(messages)[0] >= 0:
             pass
 
-    def meet(self, call: str, payload: Sequence[int] = ()) -> list[list[int]]:
+    def meet(self, call: str, payload: Sequence[int] = ()) -> Table:
         """Wait until every rank has reached `call`, and return each data rank's payload."""
         payloads = self.meet_data(call, payload)
         self.meet_model(call)
         return payloads
 
-    def meet_data(self, call: str, payload: Sequence[int] = ()) -> list[list[int]]:
+    def meet_data(self, call: str, payload: Sequence[int] = (), is_check: bool = False) -> Table:
         """Like `meet`, among the ranks that hold the same part of the model."""
+        self._announce(call)
+        attached, self._attached = self._attached, []
+        parts = [payload, *(part for part, _ in attached)]
+        whole, code = [*itertools.chain(*parts)], _code(call)
+        messages = [self._message(_MEETING, code, whole)]
+        while self._data.size > 1:
+            messages = self._round(self._data, _MEETING, code, whole)
+            # A rank that is leaving misses the next round, and the watchdog says why.
+            if {message[0] for message in messages} == {_MEETING}:
+                self._compare(self._data, call, [message[1] for message in messages])
+                self._forecast.note_call(code, is_check)
+                break
+        edges = itertools.pairwise(itertools.accumulate(map(len, parts), initial=3))
+        own, *others = ([message[start:stop] for message in messages] for start, stop in edges)
+        for (_, read), payloads in zip(attached, others, strict=True):
+            read(payloads)
+        return own
+
+    def meet_model(self, call: str, payload: int = 0) -> list[int]:
+        """Like `meet`, among the ranks that work on the same rows."""
+        if self._model.size == 1:
+            return [payload]
+        codes, payloads = zip(*self._model.gather_numbers([_code(call), payload]), strict=True)
+        self._compare(self._model, call, codes)
+        return list(payloads)
+
+    @contextmanager
+    def attached(self, payload: Sequence[int], read: Callable[[Table], None]) -> Iterator[None]:
+        """The first meeting inside also carries `payload`, and `read` gets each data rank's."""
+        self._attached.append((payload, read))
+        try:
+            yield
+        finally:
+            self._attached.clear()
+
+    def check(self, call: str, value: int = 0, problem: str = "") -> None:
+        """A meeting with no result, so that a steady step need not wait for it.
+
+        If the ranks differ in `value`, that is the `problem`: now, or at their next meeting.
+        """
+
+        def compare(values: Iterable[int]) -> None:
+            if any(other != value for other in values):
+                raise IsotrainError(problem)
+
+        def read(messages: Table) -> None:
+            if any(message[0] not in (_POSTED_CHECK, _LEAVING) for message in messages):
+                raise _posted_mismatch(self._data, messages, self._check_lines[code], _OTHER)
+            compare(message[3] for message in messages if message[0] == _POSTED_CHECK)
+
+        code = _code(call)
+        if self.is_steady and not self._waits_at_checks and self._forecast.expected == code:
+            self._announce(call)
+            self._forecast.note_call(code, is_check=True)
+            self._rounds.post(self._data, self._message(_POSTED_CHECK, code, [value]), read)
+        else:
+            compare(other for (other,) in self.meet_data(call, [value], is_check=True))
+            self._check_lines[code] = f"{call} at {user_line()}"
+        self.meet_model(call)
+
+    def wait_at_checks(self) -> None:
+        """From now on, one rank may need a service between the backward pass and the update."""
+        self._waits_at_checks = True
+
+    def stay_unsteady(self) -> None:
+        """A rank has done something alone, and may again. Every rank calls it."""
+        self._have_differed = True
+
+    def end_step(self) -> None:
+        self._steps += 1
+        self._forecast.end_step()
+        is_trusted = self._steps >= STEADY_AFTER and not self._have_differed
+        self.is_steady = is_trusted and self._data.size > 1
+        self.is_terminated = self._has_heard_of_sigterm
+
+    def _announce(self, call: str) -> None:
+        self._call = call
         if (watchdog := self._data.watchdog) is not None:
             # For the roll call at exit, which the watchdog takes.
             watchdog.calls += 1
             watchdog.latest_call = f"{call} at {user_line()}"
-        if self._data.size == 1:
-            return [list(payload)]
-        message = [_MEETING, zlib.crc32(call.encode()), *payload] + [0] * (_PAYLOAD - len(payload))
-        messages = None
-        # A rank that is leaving misses the next round, and the watchdog says why.
-        while messages is None or min(messages)[0] == _LEAVING:
-            messages = self._round(self._data, message)
-        self._check(self._data, call, [message[1] for message in messages])
-        return [message[2 : 2 + len(payload)] for message in messages]
 
-    def meet_model(self, call: str) -> None:
-        """Like `meet`, among the ranks that work on the same rows."""
-        if self._model.size > 1:
-            messages = self._model.gather_numbers([zlib.crc32(call.encode())])
-            self._check(self._model, call, [message[0] for message in messages])
+    def _message(self, kind: int, code: int = 0, payload: Sequence[int] = ()) -> list[int]:
+        flags = _TERMINATED * self._phase.is_terminated | _LEFT_SERIES * self._has_left_series
+        return [kind, code, flags, *payload, *[0] * (_PAYLOAD - len(payload))]
 
-    def _round(self, group: Group, message: list[int]) -> list[list[int]] | None:
-        """Serve what the ranks ask for; if none asks, return their messages."""
-        messages = group.gather_numbers(message)
-        wanted = {message[0] for message in messages} - {_MEETING, _LEAVING}
-        for service in sorted(wanted):
+    def _round(self, group: Group, kind: int, code: int = 0, payload: Sequence[int] = ()) -> Table:
+        """Serve what the ranks ask for, and return their messages; none if it must be repeated."""
+        if self._promised:
+            self._has_left_series = True
+            self._join_in(self._promised)
+            return []
+        self._rounds.finish(group)
+        messages = group.gather_numbers(self._message(kind, code, payload))
+        self._has_left_series = False
+        kinds, flags = ({message[place] for message in messages} for place in (0, 2))
+        self._has_heard_of_sigterm |= any(each & _TERMINATED for each in flags)
+        expected = self._forecast.expected
+        self._have_differed |= len(kinds) > 1
+        if len(kinds) > 1 or any(each & _LEFT_SERIES for each in flags):
+            self._forecast = Forecast()
+        if _POSTED_CHECK in kinds and kind != _LEAVING:
+            posted = next(message[1] for message in messages if message[0] == _POSTED_CHECK)
+            own = f"{'reading sharded weights' if kind >= 0 else self._call} at {user_line()}"
+            raise _posted_mismatch(group, messages, self._check_lines.get(posted, _OTHER), own)
+        if _POSTED_SERIES in kinds:
+            if not isinstance(expected, tuple):
+                raise _of_another_engine()
+            self._join_in(deque(expected))
+            return []
+        is_by_all = _are_alike(messages)
+        for service in sorted(each for each in kinds if each >= 0):
             if service not in self._services:
-                raise IsotrainError(
-                    f"At {user_line()}, another rank needs a sharded tensor of another Engine. "
-                    "Read it on every rank."
-                )
-            self._services[service](service == message[0], messages.count(message) == group.size)
-        return None if wanted else messages
+                raise _of_another_engine()
+            self._services[service](service == kind, is_by_all)
+        return messages
+
+    def _join_in(self, services: deque[int]) -> None:
+        """The others are running these without waiting to hear from this rank."""
+        while services:
+            self._services[services.popleft()](False, True)
+
+    def _read_series(self, messages: Table) -> None:
+        if any(message[0] != _POSTED_SERIES for message in messages):
+            self._have_differed, self._forecast = True, Forecast()
 
     @staticmethod
-    def _check(group: Group, call: str, codes: list[int]) -> None:
+    def _compare(group: Group, call: str, codes: Sequence[int]) -> None:
         if len(set(codes)) > 1:
-            calls = group.gather_objects(f"{call} at {user_line()}")
-            lines = "".join(f"\n  rank {r}: {c}" for r, c in zip(group.ranks, calls, strict=True))
-            raise IsotrainError(
-                f"The ranks made different calls:{lines}\nEvery rank must make every Engine call, "
-                "and read every sharded tensor, in the same order."
-            )
+            raise _mismatch(group, group.gather_objects(f"{call} at {user_line()}"))
+
+
+def _code(call: str) -> int:
+    return zlib.crc32(call.encode())
+
+
+def _are_alike(messages: Table) -> bool:
+    return len({(message[0], message[1]) for message in messages}) == 1
+
+
+def _mismatch(group: Group, calls: Sequence[str], advice: str = "") -> IsotrainError:
+    lines = "".join(f"\n  rank {r}: {call}" for r, call in zip(group.ranks, calls, strict=True))
+    return IsotrainError(
+        f"The ranks made different calls:{lines}\nEvery rank must make every Engine call, and read "
+        f"every sharded tensor, in the same order.{advice}"
+    )
+
+
+def _posted_mismatch(group: Group, messages: Table, posted: str, own: str) -> IsotrainError:
+    """The ranks that posted have gone on, so cannot be asked for their lines."""
+    by_call = {tuple(messages[group.index][:2]): own}
+    calls = [
+        posted if message[0] == _POSTED_CHECK else by_call.get(tuple(message[:2]), _OTHER)
+        for message in messages
+    ]
+    advice = (
+        " If some ranks run the model alone between the backward pass and the update, call "
+        "engine.wait_for_everyone() on all ranks after that."
+    )
+    return _mismatch(group, calls, advice * (max(messages)[0] >= 0))
+
+
+def _of_another_engine() -> IsotrainError:
+    return IsotrainError(
+        f"At {user_line()}, another rank needs a sharded tensor of another Engine. Read it on "
+        "every rank."
+    )

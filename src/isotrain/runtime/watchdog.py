@@ -1,7 +1,7 @@
 """The watchdog: a thread in each rank that tells a dead, frozen or departed rank from a slow one.
 
-Ranks report to rank 0, which passes the news on. A silent rank may only be holding the GIL, so
-the verdicts rest on what the kernel says wherever it can: a closed link, or a stopped process.
+Ranks report up a tree to rank 0, which sends the news down. A silent rank may only be holding the
+GIL, so the verdicts rest on what the kernel says where it can: a closed link, or a stopped process.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ import signal
 import socket
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
@@ -21,7 +22,7 @@ from isotrain import environment
 from isotrain.errors import IsotrainError, PeerError
 from isotrain.runtime import host
 from isotrain.runtime.lines import main_thread_line, user_line
-from isotrain.runtime.links import Connection
+from isotrain.runtime.links import Connection, parent_of
 
 T = TypeVar("T")
 
@@ -91,6 +92,7 @@ class Watchdog:
         mates = [n for n, peer in enumerate(peers) if peer.host == peers[rank].host]
         neighbours = {mates[0], mates[(mates.index(rank) + 1) % len(mates)]} - {rank}
         self._seen_running = dict.fromkeys(neighbours, 0.0)
+        self._host_sizes = Counter(peer.host for peer in peers)
         self._seen_stopped: set[int] = set()
         self._waits: dict[int, float] = {}
         self._queued: dict[object, _Queued] = {}
@@ -251,13 +253,16 @@ class Watchdog:
                 self._condemn(message["verdict"], message["delay"])
             elif "left" in message:
                 self._peers[message["left"]].farewell = message["farewell"]
-                if self._rank == 0:
-                    self._tell(**message)
+                self._tell([other for other in self._links if other != sender], **message)
             elif "slow" in message:
                 self._slow = message["slow"]
+                self._tell([child for child in self._links if child > self._rank], **message)
             else:
-                peer.line, peer.waited = message["line"], message["waited"]
-                peer.stood, peer.idled = message["stood"], message["idled"]
+                source = self._peers[message["rank"]]
+                source.line, source.waited = message["line"], message["waited"]
+                source.stood, source.idled = message["stood"], message["idled"]
+                source.heard_at = self._clock
+                self._tell([parent_of(self._rank)], **message)
 
     def _report(self) -> None:
         own, now = self._peers[self._rank], time.monotonic()
@@ -265,7 +270,8 @@ class Watchdog:
         own.line = main_thread_line()
         own.stood, own.idled = self._standstill.at((own.line, self._watched), self._clock)
         if self._rank > 0:
-            self._tell(line=own.line, waited=own.waited, stood=own.stood, idled=own.idled)
+            times = {"waited": own.waited, "stood": own.stood, "idled": own.idled}
+            self._tell([parent_of(self._rank)], rank=self._rank, line=own.line, **times)
             return
         self._look_for_standstill()
         present = [(rank, peer) for rank, peer in enumerate(self._peers) if not peer.farewell]
@@ -313,13 +319,25 @@ class Watchdog:
                 with contextlib.suppress(OSError):
                     os.kill(peer.pid, signal.SIGKILL)
         # Where every rank of another host is silent, none is left to look at the processes.
-        heard = {self._peers[self._rank].host}
-        for rank, peer in enumerate(self._peers):
-            if rank not in self._links or self._clock - peer.heard_at < self._frozen_after:
-                heard.add(peer.host)
-        for rank in list(self._links):
-            if self._peers[rank].host not in heard:
+        silent = [rank for rank in range(len(self._peers)) if self._is_silent(rank)]
+        counts = Counter(self._peers[rank].host for rank in silent)
+        for rank in silent:
+            if counts[name := self._peers[rank].host] == self._host_sizes[name]:
                 self._condemn(f"rank {rank} is frozen: its host does not answer.", _LAST_WORDS)
+
+    def _is_silent(self, rank: int) -> bool:
+        """Whether a rank has said nothing for long, although it would have been heard."""
+
+        def is_recent(other: int) -> bool:
+            return self._clock - self._peers[other].heard_at < self._frozen_after
+
+        is_relayed = self._rank == 0 and parent_of(rank) > 0 and not self._peers[rank].farewell
+        if is_relayed:
+            parent = parent_of(rank)
+            # It must have gone on talking for half of that time after this one stopped.
+            lead = self._peers[parent].heard_at - self._peers[rank].heard_at
+            is_relayed = lead > self._frozen_after / 2 and is_recent(parent)
+        return (rank in self._links or is_relayed) and not is_recent(rank)
 
     def _condemn_frozen(self, rank: int) -> None:
         self._condemn(f"rank {rank} is frozen: its process has been stopped.", _LAST_WORDS)
@@ -335,9 +353,11 @@ class Watchdog:
             _say(f"{self._verdict} Ending rank {self._rank}.")
             os._exit(1)
 
-    def _tell(self, **message: Any) -> None:
-        for link in self._links.values():
-            link.send(**message)
+    def _tell(self, ranks: Sequence[int] | None = None, /, **message: Any) -> None:
+        """Send to those of `ranks` that this one has a link to, by default to all of them."""
+        for rank, link in self._links.items():
+            if ranks is None or rank in ranks:
+                link.send(**message)
 
     def _close_links(self) -> None:
         for link in self._links.values():

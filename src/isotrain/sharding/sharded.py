@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -145,7 +145,7 @@ def elements(tensor: Tensor, spec: ShardingSpec) -> Tensor:
     return spec.select(tensor.full_tensor())
 
 
-def norms(tensors: Sequence[Tensor], order: float) -> Tensor:
+def norms(tensors: Sequence[Tensor], order: float, have_met: bool = False) -> Tensor:
     """The norm of each full tensor, with one collective for all that are sharded."""
     parts = [local_elements(tensor).detach().to(tensor.device) for tensor in tensors]
     parts = [part if part.numel() else part.new_zeros(1) for part in parts]
@@ -160,12 +160,13 @@ def norms(tensors: Sequence[Tensor], order: float) -> Tensor:
     call, group = f"the norm of {len(tensors)} sharded tensors", specs[0].shards
     if all(spec.shards is group and spec.is_replicated for spec in specs):
         # The other ranks of a model may hold these as plain tensors by now.
-        mesh.rollcall.meet_data(call)
+        meet: Callable[[str], object] = mesh.rollcall.meet_data
         owned = [isinstance(t, Sharded) or group.index == 0 for t in tensors]
     else:
-        mesh.rollcall.meet(call)
-        group = mesh.world
+        meet, group = mesh.rollcall.meet, mesh.world
         owned = [t.spec.owned if isinstance(t, Sharded) else group.index == 0 for t in tensors]
+    if not have_met:
+        meet(call)
     counted = torch.tensor(owned).to(mesh.device, non_blocking=True)
     powers = torch.where(counted, values.to(mesh.device, torch.float64), 0)
     if order == math.inf:

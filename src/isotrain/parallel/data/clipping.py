@@ -23,7 +23,7 @@ def clip_norm(
         return torch.tensor(0.0)
     if order <= 0 and any(isinstance(gradient, Sharded) for gradient in gradients):
         raise InputError(f"norm_type={order} cannot be taken over sharded gradients.")
-    total: Tensor = torch.linalg.vector_norm(norms(gradients, order), order)
+    total: Tensor = torch.linalg.vector_norm(norms(gradients, order, have_met=True), order)
     if error_if_nonfinite and not total.isfinite():
         raise RuntimeError(
             f"The gradients' norm of order {order} is {total}, so it cannot be clipped."

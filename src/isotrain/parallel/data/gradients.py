@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import weakref
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeGuard
 
 import torch
@@ -86,6 +87,7 @@ class LazyGradients:
         gradient.number, gradient.owner = record.index, self
         if not self._shards:
             self._mesh.job.serve_at_exit(self._mesh.rollcall)
+            self._mesh.rollcall.wait_at_checks()
         self._shards[record.index] = local, record.divided, weakref.ref(gradient)
         return gradient
 
@@ -95,7 +97,8 @@ class LazyGradients:
     def all_gather_unless_all_call(self, call: str) -> None:
         self._mesh.rollcall.request(self._compares, zlib.crc32(call.encode()))
 
-    def keep_only(self, current: dict[ParamRecord, Tensor], meet: Callable[[], Any]) -> Any:
+    @contextmanager
+    def keeping_only(self, current: dict[ParamRecord, Tensor]) -> Iterator[None]:
         """Around a barrier, drop the shards of all but the gradients that go on adding up."""
         continued = {record.index: gradient for record, gradient in current.items()}
         held = ((index, gradient()) for index, (_, _, gradient) in self._shards.items())
@@ -103,9 +106,8 @@ class LazyGradients:
         if any(dropped.values()):
             # The script has kept an old gradient, and may read it at any time.
             self.all_gather()
-        answer = meet()
+        yield
         self._shards = {i: shard for i, shard in self._shards.items() if i not in dropped}
-        return answer
 
     def _serve_if_calls_differ(self, wanted: bool, by_all: bool) -> None:
         if not by_all:

@@ -131,12 +131,11 @@ class ParallelOptimizer:
         assert self._store is not None
         groups = self.optimizer.param_groups
         settings = [value for group in groups for value in group.values() if type(value) is float]
-        codes = self._store.mesh.rollcall.meet("optimizer.step", [hash(tuple(settings))])
-        if any(code != codes[0] for code in codes):
-            raise IsotrainError(
-                f"The optimizer's settings differ between ranks; here they are {settings}. Drive a "
-                "scheduler with a global value, from engine.backward or engine.gather."
-            )
+        problem = (
+            f"The optimizer's settings differ between ranks; here they are {settings}. Drive a "
+            "scheduler with a global value, from engine.backward or engine.gather."
+        )
+        self._store.mesh.rollcall.check("optimizer.step", hash(tuple(settings)), problem)
 
     def skip(self) -> None:
         # Schedulers warn if they are stepped before their optimizer ever was.

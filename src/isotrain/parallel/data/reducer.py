@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import operator
 import weakref
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import NamedTuple
 
 import torch
@@ -26,6 +25,7 @@ from isotrain.parallel.data.gradients import LazyGradients, NoSyncGradient
 from isotrain.parallel.data.graph import BackwardGraph, collect_terms, shared_leaf, walk
 from isotrain.parallel.data.store import Store
 from isotrain.precision.policy import Policy
+from isotrain.runtime.exchange import Table
 from isotrain.runtime.group import FINISHED, Group, Pending
 from isotrain.runtime.lines import user_site
 from isotrain.sharding.sharded import Sharded
@@ -41,6 +41,7 @@ from isotrain.torch_internals import (
 
 # Each reduce-scatter in flight holds a whole bucket of gradients.
 IN_FLIGHT = 2
+_REMEMBERED_PLANS = 16
 
 
 class Reducer:
@@ -70,6 +71,10 @@ class Reducer:
         self._skipped_sync = False
         self._queue: deque[tuple[list[ParamRecord], set[ParamRecord]]] = deque()
         self._awaited: dict[ParamRecord, set[ParamRecord]] = {}
+        # The codes of this pass's plan if all ranks have it, and of those that have left nothing to
+        # sweep. Only a node that is written in Python can bring gradients that a plan lacks.
+        self._agreed: tuple[int, ...] | None = None
+        self._complete: deque[tuple[int, ...]] = deque(maxlen=_REMEMBERED_PLANS)
         # The reductions that wait for each of the three sums.
         self._in_flight: list[deque[Iterator[None]]] = [deque(), deque(), deque()]
         self._stages = self._mesh.along("pp", "pp")
@@ -113,6 +118,7 @@ class Reducer:
         try:
             yield
         except BaseException:
+            self._queue.clear()
             for reductions in self._in_flight:
                 reductions.clear()
             self._summed.clear()
@@ -121,44 +127,48 @@ class Reducer:
                 record.parameter.grad = self._earlier.pop(record, None)
             raise
 
-    def run(
-        self, seeds: Roots, last: bool, retain_graph: bool = False, inputs: Sequence[Tensor] = ()
-    ) -> None:
+    def run(self, seeds: Roots, last: bool) -> None:
         """One backward pass. Gradients are summed over ranks if they are sharded, or if `last`."""
+
+        def meet() -> Roots:
+            if last or self._store.stage >= 2:
+                self._mesh.rollcall.meet_data("the backward pass")
+            return seeds
+
+        self.run_after(meet, [root for root, _ in seeds], last)
+
+    def run_after(
+        self,
+        meet: Callable[[], Roots],
+        roots: list[Tensor],
+        last: bool,
+        retain_graph: bool = False,
+        inputs: Sequence[Tensor] = (),
+    ) -> None:
+        """`meet` gives the `roots` their gradients. The ranks compare graphs at its meeting."""
         reducing = last or self._store.stage >= 2
         unsharder = self._store.unsharder
-        with without_modes():
-            roots, gradients = [root for root, _ in seeds], [gradient for _, gradient in seeds]
-            inputs = [
-                record.unsharded if (record := self._store.record_of(x)) else x for x in inputs
-            ]
-            if inputs:
-                unsharder.pin()
-            graph = walk(roots)
-            arrivals = self._arrivals(graph, inputs)
-            hooks, unit_order = unsharder.register_backward_hooks(graph.nodes)
-            if (factor := self.leaf_factor) != 1:
-                others = (leaf for _, leaf in graph.leaves if self._store.record_of(leaf) is None)
-                hooks += [leaf.register_hook(lambda g: g * factor) for leaf in others]
-            writers = [] if inputs else self._direct_writers(graph)
-            sharers = [] if inputs else self._sharers(graph)
-            del graph
-            if reducing:
-                self._plan(arrivals, unit_order)
-        self._running = True
-        try:
+        with ExitStack() as undo:
+            with without_modes():
+                inputs = [
+                    record.unsharded if (record := self._store.record_of(x)) else x for x in inputs
+                ]
+                if inputs:
+                    unsharder.pin()
+                graph = walk(roots)
+                arrivals = self._arrivals(graph, inputs)
+                hooks, unit_order = unsharder.register_backward_hooks(graph.nodes)
+                writers = [] if inputs else self._direct_writers(graph)
+                sharers = [] if inputs else self._sharers(graph)
+                undo.callback(self._end_pass, hooks, writers, sharers)
+                custom = [node.name() for node in graph.custom]
+                del graph
+                with self._planning(arrivals, unit_order, custom) if reducing else nullcontext():
+                    gradients = [gradient for _, gradient in meet()]
+            self._running = True
             if roots:
                 with self._policy.backward():
                     run_backward(roots, gradients, retain_graph, inputs)
-        finally:
-            self._running = False
-            self._awaited.clear()
-            for hook in hooks:
-                hook.remove()
-            for node in writers:
-                send_to(node, None)
-            for node in sharers:
-                collect_terms(node, None)
         with without_modes():
             while self._queue:
                 self._start(self._queue.popleft()[0])
@@ -167,6 +177,18 @@ class Reducer:
                 self._sweep()
                 self._advance(drained=1)
             unsharder.reset()
+
+    def _end_pass(
+        self, hooks: list[RemovableHandle], writers: list[Node], sharers: list[Node]
+    ) -> None:
+        self._running = False
+        self._awaited.clear()
+        for hook in hooks:
+            hook.remove()
+        for node in writers:
+            send_to(node, None)
+        for node in sharers:
+            collect_terms(node, None)
 
     def set_grads(self, factor: Tensor | None = None) -> None:
         """Add the summed gradients, times `factor`, to `p.grad`."""
@@ -295,7 +317,10 @@ class Reducer:
                 sharers.append(node)
         return sharers
 
-    def _plan(self, arrivals: dict[ParamRecord, int], unit_order: list[int]) -> None:
+    @contextmanager
+    def _planning(
+        self, arrivals: dict[ParamRecord, int], unit_order: list[int], custom: list[str]
+    ) -> Iterator[None]:
         """If all ranks will get the same gradients in the same order, reduce them as they come."""
         waiting = [record for record in self._store.records if record.has_gradient]
         groups = _by_bucket({*arrivals, *waiting})
@@ -303,10 +328,17 @@ class Reducer:
         order = [
             [2 * record.index + (record in arrivals) for record in records] for records in groups
         ]
-        code = zlib.crc32(repr((order, unit_order)).encode())
-        meet = functools.partial(self._mesh.rollcall.meet_data, "the backward pass", [code])
-        codes = self._lazy.keep_only(self._earlier, meet)
-        if all(other == [code] for other in codes):
+        own = [zlib.crc32(repr(part).encode()) for part in ((order, unit_order), sorted({*custom}))]
+        codes: Table = []
+        with (
+            self._lazy.keeping_only(self._earlier),
+            self._mesh.rollcall.attached(own, codes.extend),
+        ):
+            yield
+        self._agreed = tuple(own) if all(other == own for other in codes) else None
+        if self._agreed in self._complete:
+            self._store.unsharder.trust_order()
+        if all(other[0] == own[0] for other in codes):
             for records in groups:
                 missing = {record for record in records if record in arrivals}
                 self._queue.append((records, missing))
@@ -335,8 +367,13 @@ class Reducer:
     def _sweep(self) -> None:
         """Reduce what no plan covered: branches that differ by rank, reentrant checkpoints."""
         left = [record.index for record in self._store.records if record.has_gradient]
+        if self._agreed in self._complete and not left:
+            return
         counts = self._mesh.rollcall.meet_data("the end of the backward pass", [len(left)])
-        if any(count for (count,) in counts):
+        if not any(count for (count,) in counts):
+            self._complete.extend([self._agreed] if self._agreed else [])
+        else:
+            self._complete.clear()
             indexes = {
                 index for some in self._mesh.host_data.gather_objects(left) for index in some
             }

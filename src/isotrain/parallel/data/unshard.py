@@ -76,7 +76,7 @@ class Unsharder:
         self._spare: set[FSDPUnit] = set()
         self._borrowed: FSDPUnit | None = None
         self._recomputed: Sequence[FSDPUnit] = ()
-        self._pinned = self._has_hooks = False
+        self._pinned = self._has_hooks = self._is_agreed = False
 
     def add(self, buckets: list[Bucket], previous: FSDPUnit | None) -> FSDPUnit:
         """A unit, which is prefetched during the forward pass of `previous`, and the reverse."""
@@ -146,7 +146,7 @@ class Unsharder:
     def register_backward_hooks(self, nodes: list[Node]) -> tuple[list[RemovableHandle], list[int]]:
         """Hook a graph so that each call's units are unsharded while its nodes run.
 
-        Returns the hooks, and the order of units for the ranks to compare.
+        Returns the hooks, and for the ranks to compare, the order of units and the unsharded ones.
         """
         nodes = sorted(nodes, key=sequence_number) if self._calls else []
         self._has_hooks = True
@@ -164,7 +164,12 @@ class Unsharder:
                 handles.append(nodes[end - 1].register_prehook(before))
                 handles.append(nodes[first].register_hook(after))
                 order += [unit.services[0, False] for unit in call.units]
-        return handles, order
+        held = [unit.services[0, True] for unit in self._units if unit.is_unsharded]
+        return handles, order + held
+
+    def trust_order(self) -> None:
+        """The ranks have compared their orders, so this backward pass's hooks need not ask."""
+        self._is_agreed = True
 
     def refuse_without_hooks(self, _: object) -> None:
         """A hook for a backward pass that is about to need weights which were freed."""
@@ -186,7 +191,8 @@ class Unsharder:
 
     def reset(self) -> None:
         """Free everything, after a backward pass or before the weights change."""
-        self._recomputed, self._pinned, self._has_hooks = (), False, False
+        self._recomputed = ()
+        self._pinned = self._has_hooks = self._is_agreed = False
         self._spare.clear()
         for unit in self._units:
             unit.holds = 0
@@ -201,10 +207,22 @@ class Unsharder:
     def _acquire(self, units: Sequence[FSDPUnit], way: int) -> None:
         with without_modes():
             for unit in units:
-                if not unit.holds:
-                    prefetches = way in unit.neighbours and not unit.neighbours[way].is_unsharded
-                    self._rollcall.request(unit.services[way * prefetches, unit.is_unsharded])
+                while not unit.holds and not self._request(unit, way):
+                    pass
                 unit.holds += 1
+
+    def _request(self, unit: FSDPUnit, way: int) -> bool:
+        """False if it must be asked again, since other units have come and gone meanwhile."""
+        prefetches = way in unit.neighbours and not unit.neighbours[way].is_unsharded
+        key = way * prefetches, unit.is_unsharded
+        if way == _BACKWARD and self._is_agreed:
+            self._serve(unit, *key, wanted=True, by_all=True)
+        elif in_backward():
+            # Gradients are reduced in between, which a rank that only joins in could not do.
+            self._rollcall.request(unit.services[key])
+        else:
+            return self._rollcall.request_in_series(unit.services[key])
+        return True
 
     def _release(self, units: Sequence[FSDPUnit], keep: bool = False) -> None:
         with without_modes():
@@ -232,5 +250,5 @@ class Unsharder:
             upcoming.unshard()
             self._spare.add(upcoming)
         unit.wait()
-        if not wanted and not had_it:
+        if not wanted and (by_all or not had_it):
             unit.reshard()

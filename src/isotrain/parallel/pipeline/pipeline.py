@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from isotrain.batch import splitting
-from isotrain.batch.loss import LossOwner, Roots
+from isotrain.batch.loss import LossOwner
 from isotrain.batch.states import state_of
 from isotrain.batch.tracker import RowTracker
 from isotrain.errors import IsotrainError
@@ -272,12 +272,13 @@ class Pipeline(LossOwner):
             return torch.zeros(value.shape, dtype=value.dtype, device=self.device)
         return super().counted(value_of(value))
 
-    def roots(self, value: Tensor, gradient: Tensor) -> Roots:
+    def starts(self, value: Tensor) -> list[tuple[Tensor, bool]]:
         if not isinstance(value, Staged):
-            return super().roots(value, gradient * (self._last in self.running_stages))
+            return [
+                (start, self._last in self.running_stages) for start, _ in super().starts(value)
+            ]
         start = link(lambda: torch.zeros((), device=self.device), [value])
-        real = [] if value.value is None else super().roots(value.value, gradient)
-        return [(start, torch.zeros_like(start)), *real]
+        return [(start, False), *([] if value.value is None else super().starts(value.value))]
 
 
 def _joined(results: list[Any], whole: BatchShard) -> Any:

@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import itertools
 import math
+from array import array
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any
 
@@ -57,13 +59,21 @@ class SharedMemoryGroup(dist.ProcessGroup):
         self._finished = FinishedWork([])
         self._names = {"name": "", "description": ""}
 
-    def exchange(self, message: bytes) -> list[bytes] | None:
-        """Every rank's equally long message, with no tensors made; None if it is too long."""
-        if len(message) > SLOT:
-            return None
-        label = f"exchange of {len(message)} bytes"
-        messages: list[bytes] = self._lane.run(lambda: self._collectives.exchange(label, message))
-        return messages
+    def can_exchange(self, numbers: Sequence[int]) -> bool:
+        return 8 * len(numbers) <= SLOT
+
+    def exchange(self, numbers: Sequence[int]) -> list[list[int]]:
+        """Every rank's equally long list. Making tensors would take longer than the exchange."""
+        table: list[list[int]] = self._lane.run(lambda: self._exchange(numbers))
+        return table
+
+    def start_exchange(self, numbers: Sequence[int]) -> Future[list[list[int]]]:
+        return self._lane.submit(lambda: self._exchange(numbers))
+
+    def _exchange(self, numbers: Sequence[int]) -> list[list[int]]:
+        message = array("q", numbers).tobytes()
+        messages = self._collectives.exchange(f"exchange of {len(message)} bytes", message)
+        return [array("q", message).tolist() for message in messages]
 
     def barrier(self, opts: Any = None) -> dist.Work:
         return self._start(opts, [], Views(), [(self._collectives.barrier, "barrier")])

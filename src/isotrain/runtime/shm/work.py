@@ -101,9 +101,9 @@ class Lane:
     def __init__(self, segment: SharedSegment, spin: bool) -> None:
         self._segment = segment
         self._spin = segment.may_spin = spin
-        self._queue: SimpleQueue[tuple[Callable[[], None], Future[None]] | None] = SimpleQueue()
+        self._queue: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
         self._thread: threading.Thread | None = None
-        self._latest: Future[None] | None = None
+        self._latest: Future[Any] | None = None
         self._failure: str | None = None
 
     def run(self, operation: Callable[[], Any]) -> Any:
@@ -114,7 +114,7 @@ class Lane:
             self._latest = None
         return self._attempt(operation)
 
-    def submit(self, operation: Callable[[], None]) -> Future[None]:
+    def submit(self, operation: Callable[[], Any]) -> Future[Any]:
         """Queue `operation` for the group's thread."""
         self._check()
         if self._thread is None:
@@ -141,11 +141,9 @@ class Lane:
     def _serve(self) -> None:
         while (entry := self._queue.get()) is not None:
             try:
-                self._attempt(entry[0])
+                entry[1].set_result(self._attempt(entry[0]))
             except Exception as error:
                 entry[1].set_exception(error)
-            else:
-                entry[1].set_result(None)
             del entry
 
     def _attempt(self, operation: Callable[[], Any]) -> Any:
