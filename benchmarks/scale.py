@@ -282,7 +282,9 @@ def main():
     print(f"|---{'|--:' * (len(COLUMNS) + 2)}|")
     agree = True
     for layout in args.layouts:
-        found = simulated(layout, args.ranks, args.depth, COUNTED_STEPS if args.real else args.turns)
+        found = simulated(
+            layout, args.ranks, args.depth, COUNTED_STEPS if args.real else args.turns
+        )
         for ranks, (counts, seconds) in zip(args.ranks, found, strict=True):
             note = f"{seconds * 1e3:.1f} ({seconds / found[0][1]:.2f}×)"
             if args.real:

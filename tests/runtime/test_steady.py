@@ -99,9 +99,7 @@ def test_a_steady_step_waits_once_at_any_depth(tmp_path):
                 marks.append(len(waits))
                 return {}
 
-            result = train(
-                Engine(f"zero={zero}"), depth, after_update=mark, root=tmp_path
-            )
+            result = train(Engine(f"zero={zero}"), depth, after_update=mark, root=tmp_path)
         assert_close(result, train(PlainPyTorch(), depth))
         return marks[-1] - marks[-2]
 
