@@ -30,6 +30,9 @@ def main(orders: dict[str, Any], command: list[str]) -> dict[str, Any]:
     _hear_autocast(witness)
     tempfile.tempdir = None
     environment.export({"TMPDIR": orders["temporary"]})
+    # The Engine cannot reach the launcher's marker from inside, and verify has an error of its own.
+    if marker := environment.setting("unused"):
+        Path(marker).unlink(missing_ok=True)
     _protect_files(folder, folder / ("first" if orders["is_reference"] else "second"))
     # A script without a seed must still start both runs alike. Other ranks start otherwise, as
     # they would in a real job.
