@@ -45,7 +45,33 @@ StrPath = str | PathLike[str]
 class Engine:
     """Runs one training loop in any layout, with the numbers of one process.
 
-    An argument beats the environment, which beats the config file. Every rank makes every call.
+    An argument beats the launcher's flags, which beat the config file. Every rank makes every call.
+
+    Args:
+        layout: How the processes share the work: a `Layout`, text such as `"tp=2,zero=3"`, or
+            `"auto"`. By default every process is a data-parallel rank.
+        precision: A `Precision`, or text such as `"bf16"`. By default `"fp32"`.
+        config: A config file of isotrain, Accelerate, DeepSpeed or Colossal-AI.
+        exact_random: Make dropout and augmentation the same in every layout.
+        compile: Run `torch.compile` on each block of each prepared model.
+        fuse: Whether layers get fused kernels. By default they do, except in one plain process.
+        memory: What each rank may use under `layout="auto"`, in bytes or as in `"40GiB"`.
+        cpu: Stay on the CPU where there is a GPU.
+        timeout: Seconds to wait for a slow rank. By default 1800.
+        log_with: The trackers for `log`: names such as `"wandb"`, `Tracker` objects, or a list.
+        log_dir: The trackers' folder.
+        global_batch: With False, the ranks' losses are averaged and BatchNorm and the generators
+            are left alone, as under DDP. `isotrain.accelerate` uses that.
+        view: With `"global"` the loop sees the whole batch, so that any loss is exact. With
+            `"local"` it sees this rank's rows, and must call `engine.backward`.
+
+    Examples:
+        >>> engine = Engine(view="global")
+        >>> model, optimizer, loader = engine.prepare(model, optimizer, loader)
+        >>> for batch in loader:
+        ...     model(**batch).loss.backward()
+        ...     optimizer.step()
+        ...     optimizer.zero_grad()
     """
 
     def __init__(
@@ -136,6 +162,10 @@ class Engine:
 
         What is whole on every rank stays usable. Take what you need of sharded weights and state
         first. Every rank calls it; `with Engine() as engine:` does.
+
+        Examples:
+            >>> weights = engine.get_state_dict(model)
+            >>> engine.close()
         """
         self._close(together=True)
 
@@ -169,6 +199,7 @@ class Engine:
 
     @property
     def device(self) -> torch.device:
+        """This rank's device, on which prepared models and batches are."""
         return self._job.device
 
     @property
@@ -181,18 +212,22 @@ class Engine:
 
     @property
     def process_index(self) -> int:
+        """This process's rank in the job, from 0."""
         return self._job.rank
 
     @property
     def num_processes(self) -> int:
+        """The world size: the number of processes on all hosts."""
         return self._job.size
 
     @property
     def is_main_process(self) -> bool:
+        """Whether this is rank 0 of the job."""
         return self._job.rank == 0
 
     @property
     def is_local_main_process(self) -> bool:
+        """Whether this is the first rank of its host."""
         return self._job.local_rank == 0
 
     @property
@@ -211,11 +246,23 @@ class Engine:
     def prepare(self, *objects: Any, plan: Plan | None = None, sample: Any = None) -> Any: ...
 
     def prepare(self, *objects: Any, plan: Plan | None = None, sample: Any = None) -> Any:
-        """Take in models, optimizers, loaders and schedulers, and return them in the same order.
+        """Put models, optimizers, loaders and schedulers into the layout.
 
-        Models and optimizers are changed in place. `plan` overrides the roles that tensor
-        parallelism infers, by module name pattern. `sample` is a global batch for `auto` to plan
-        with, where no loader can be looked into.
+        Models and optimizers are changed in place, and get no wrapper. A loader's `batch_size` is
+        the global batch. The loader that is returned also has `epoch`, its finished passes, and
+        `rows`, the size of its latest batch.
+
+        Args:
+            *objects: Any of the four kinds, in any order. More may follow in later calls.
+            plan: Roles by name pattern, such as `{"head": "replicated"}`, in place of those that
+                tensor parallelism infers.
+            sample: A global batch for `layout="auto"` to plan with, where the loader is a stream.
+
+        Returns:
+            The objects in the same order, or the only one by itself.
+
+        Examples:
+            >>> model, optimizer, loader = engine.prepare(model, optimizer, loader)
         """
         new = [item for item in objects if item is not None and self._known(item) is None]
         if plan and not any(isinstance(item, nn.Module) for item in new):
@@ -259,7 +306,15 @@ class Engine:
         self._undecided = False
 
     def cost(self, sample: Any = None) -> Prediction:
-        """The predicted time and memory of one step in this layout, for what has been prepared."""
+        """The predicted time and memory of one step in this layout, for what has been prepared.
+
+        Args:
+            sample: A global batch, if no loader over a data set with indexes has been prepared.
+
+        Examples:
+            >>> cost = engine.cost(batch)
+            >>> print(cost.seconds, cost.peak_bytes)
+        """
         from isotrain import planner
 
         kinds = _by_kind(
@@ -298,28 +353,65 @@ class Engine:
         self._prepared[id(item)] = item
 
     def backward(self, loss: Tensor, weight: Tensor | float | None = None, **kwargs: Any) -> Tensor:
-        """Add the gradient of the global batch's loss to the weights', and return that loss.
+        """Add the gradient of the global batch's loss to the weights' gradients.
 
-        `weight=n` declares that `loss` is a mean over `n` things on this rank.
+        In the global view, `loss.backward()` does the same.
+
+        Args:
+            loss: A tensor with one element.
+            weight: In the local view, declares that `loss` is a mean over so many things on this
+                rank.
+            **kwargs: As for `Tensor.backward`, such as `retain_graph`.
+
+        Returns:
+            The global batch's loss, detached.
+
+        Examples:
+            >>> loss = engine.backward(model(**batch).loss)
         """
         return self._open.backward(loss, weight, **kwargs)
 
     def forward_backward(self, loss_fn: LossFunction, batch: Any) -> Tensor:
-        """Run `loss_fn(part)` and its backward pass over the micro-batches; return the global loss.
+        """Run both passes for each of the layout's micro-batches, in its pipeline's schedule.
 
-        `loss_fn` returns a loss, or a pair of a loss and its `weight`. It may be called more than
-        once for a part, so it should have no side effects.
+        Args:
+            loss_fn: Takes a micro-batch, and returns its loss, or a pair of the loss and its
+                `weight`. It may be called twice for one micro-batch, so it should have no side
+                effects.
+            batch: What a prepared loader gave.
+
+        Returns:
+            The global batch's loss, detached.
+
+        Examples:
+            >>> loss = engine.forward_backward(lambda part: model(**part).loss, batch)
         """
         return self._open.forward_backward(loss_fn, batch)
 
     @contextmanager
     def no_sync(self, model: nn.Module | None = None) -> Iterator[None]:
-        """Put off summing gradients over ranks, for all models, where they are not sharded."""
+        """Put off the reduction of gradients, as in DDP. It saves traffic, and changes no result.
+
+        With `zero` 2 or 3, or with `pp`, gradients are still reduced at once.
+
+        Args:
+            model: Taken as Accelerate takes it. The block holds for all prepared models.
+
+        Examples:
+            >>> with engine.no_sync():
+            ...     engine.backward(model(**batch).loss / 2)
+            >>> engine.backward(model(**batch).loss / 2)
+        """
         with self.mesh.phase.during(syncs_gradients=False):
             yield
 
     def autocast(self) -> AbstractContextManager[Any]:
-        """The precision that models run in, for code outside them."""
+        """The precision that models run in, for code outside them.
+
+        Examples:
+            >>> with engine.autocast():
+            ...     scores = x @ x.mT
+        """
         return self._policy.autocast()
 
     @property
@@ -339,7 +431,20 @@ class Engine:
         norm_type: float = 2.0,
         error_if_nonfinite: bool = False,
     ) -> Tensor:
-        """As in torch, over the whole gradient. Returns the norm before clipping."""
+        """As in torch, over the whole gradient, however it is sharded.
+
+        Args:
+            parameters: Those whose gradients are clipped together.
+            max_norm: The largest norm that is left as it is.
+            norm_type: The order of the norm, which may be infinite.
+            error_if_nonfinite: Raise if the norm is infinite or NaN.
+
+        Returns:
+            The norm before clipping.
+
+        Examples:
+            >>> norm = engine.clip_grad_norm_(model.parameters(), 1.0)
+        """
         listed = self._before_clipping(parameters)
         if self._step.reducer is None:
             norm = nn.utils.clip_grad_norm_(listed, max_norm, norm_type, error_if_nonfinite)
@@ -350,7 +455,16 @@ class Engine:
         return norm
 
     def clip_grad_value_(self, parameters: Tensor | Iterable[Tensor], clip_value: float) -> None:
-        """As in torch, over the whole gradient."""
+        """As in torch, over the whole gradient.
+
+        Args:
+            parameters: Those whose gradients are clipped.
+            clip_value: Each element is kept between this and its negative.
+
+        Examples:
+            >>> engine.backward(model(**batch).loss)
+            >>> engine.clip_grad_value_(model.parameters(), 0.5)
+        """
         listed = self._before_clipping(parameters)
         with self._open.reduced_gradients("clip_grad_value_"):
             clipping.clip_value(listed, clip_value)
@@ -363,8 +477,15 @@ class Engine:
     def gather(self, value: T) -> T:
         """The global batch's rows, in order, once each. Gradients flow back through it.
 
-        Takes tensors, lists of objects, and nests of both. A sum or a mean over rows, such as an
-        evaluation loss, comes back as its value over the global batch, without a gradient.
+        The local view needs this for metrics and in-batch negatives. In the global view it only
+        turns shards into plain tensors.
+
+        Args:
+            value: A tensor, a list of objects, or a nest of both. A sum or a mean over rows, such
+                as an evaluation loss, comes back as its value over the global batch.
+
+        Examples:
+            >>> guesses = engine.gather(model(**batch).logits.argmax(-1))
         """
         step = self._open
         step.checkpointer.in_pause()
@@ -372,37 +493,97 @@ class Engine:
         return gathered
 
     def get_state_dict(self, model: nn.Module) -> dict[str, Tensor]:
-        """Whole tensors on the CPU, on the main process; elsewhere an empty dict."""
+        """Whole tensors on the CPU, on the main process; elsewhere an empty dict.
+
+        Args:
+            model: A prepared model, or a part of one.
+
+        Examples:
+            >>> weights = engine.get_state_dict(model)
+            >>> if engine.is_main_process:
+            ...     torch.save(weights, "weights.pt")
+        """
         with without_modes():
             return checkpoint.whole_state_dict(self._model(model), self.mesh)
 
     def save_model(self, model: nn.Module, dir: StrPath) -> None:
-        """Write the model in Hugging Face's layout, as sharded safetensors."""
+        """Write the weights as safetensors, in a folder that the model's own library opens.
+
+        Args:
+            model: Any module. Of a peft model, only the adapter is written.
+            dir: A folder, or a URL in an object store. Older weights there are replaced.
+
+        Examples:
+            >>> engine.save_model(model, "out")
+        """
         with without_modes():
             checkpoint.save_model(self._model(model), self.mesh, dir)
 
     def load_weights(self, model: nn.Module, path: StrPath, strict: bool = True) -> list[str]:
-        """Load weights from any supported format, or a Hub name. Each rank reads only its part.
+        """Fill a model with weights, of which each rank reads only its part.
 
-        With `strict=False`, weights that the source lacks keep their values; their names are
-        returned. A model that is not yet prepared is prepared first.
+        Args:
+            model: Any module, also one on the meta device. It is prepared first, if need be.
+            path: A file, a folder in any supported format, a URL, or a name on the Hub.
+            strict: With False, weights that the source lacks keep their values, and tensors that
+                the model has no place for are ignored.
+
+        Returns:
+            The names of the weights that the source lacks.
+
+        Examples:
+            >>> engine.save_model(model, "out")
+            >>> engine.load_weights(model, "out")
+            []
         """
         self.prepare(model)
         with without_modes():
             return checkpoint.load_weights(self._model(model), self.mesh, path, strict=strict)
 
     def save_state(self, root: StrPath, keep: int | None = None, blocking: bool = True) -> Path:
-        """Write `root/step-NNNNNNNN` atomically, then delete all but the newest `keep`."""
+        """Write a checkpoint of all that is prepared or registered, atomically.
+
+        From then on, SIGTERM makes the job save under the same root and exit.
+
+        Args:
+            root: A folder, or a URL in an object store.
+            keep: Afterwards, delete all but so many of the newest checkpoints. None keeps all.
+            blocking: With False, return once the state is copied to host memory, and write it on a
+                thread.
+
+        Returns:
+            The checkpoint's path, `root/step-NNNNNNNN`.
+
+        Examples:
+            >>> engine.save_state("run", keep=3).name
+            'step-00000000'
+        """
         with without_modes():
             return self.checkpointer.save(root, self.step, keep, blocking)
 
     def wait_for_save(self) -> None:
-        """Wait for a save with `blocking=False`, and raise if it has failed."""
+        """Wait for a save with `blocking=False`, and raise if it has failed.
+
+        Examples:
+            >>> engine.save_state("run", blocking=False)
+            >>> engine.wait_for_save()
+        """
         with without_modes():
             self.checkpointer.wait()
 
     def load_state(self, path: StrPath, missing_ok: bool = False) -> Path | None:
-        """Resume from one checkpoint, or from the newest whole one under a root, in any layout."""
+        """Resume all that is prepared or registered, from a checkpoint of any layout.
+
+        Args:
+            path: One checkpoint, or a root, of which the newest whole checkpoint is taken.
+            missing_ok: Do nothing if there is no checkpoint yet, as at a run's first start.
+
+        Returns:
+            The checkpoint's path, or None if nothing was loaded.
+
+        Examples:
+            >>> engine.load_state("run", missing_ok=True)
+        """
         with without_modes():
             self._open.adopt_loose_parameters()
             loaded = self.checkpointer.load(path, missing_ok)
@@ -411,7 +592,14 @@ class Engine:
         return loaded
 
     def register_for_checkpointing(self, *objects: Stateful) -> None:
-        """Save and load these too. Each needs `state_dict` and `load_state_dict`."""
+        """Have `save_state` and `load_state` cover these objects too.
+
+        Args:
+            *objects: Each has `state_dict` and `load_state_dict`. They are matched by their order.
+
+        Examples:
+            >>> engine.register_for_checkpointing(ema)
+        """
         for item in objects:
             if not (hasattr(item, "state_dict") and hasattr(item, "load_state_dict")):
                 raise InputError(f"A {type(item).__name__} lacks state_dict or load_state_dict.")
@@ -427,13 +615,29 @@ class Engine:
         return next(found, None) or ParallelModel(module, self.mesh, self._step.store)
 
     def print(self, *values: Any, **options: Any) -> None:
-        """`print`, on the main process only."""
+        """`print`, on the main process only. Every rank calls it, so that shards can be gathered.
+
+        Args:
+            *values: What to print.
+            **options: As for `print`, such as `flush`.
+
+        Examples:
+            >>> engine.print(f"step {engine.step}: loss {loss.item():.2f}")
+        """
         values = self._readable(values)
         if self.is_main_process:
             builtins.print(*values, **options)
 
     def log(self, values: Mapping[str, Any], step: int | None = None) -> None:
-        """Send values to the trackers, at `step` or else at `engine.step`."""
+        """Send values to the trackers, from the main process.
+
+        Args:
+            values: Numbers, tensors or text by name. A nested name becomes `outer/inner`.
+            step: By default `engine.step`.
+
+        Examples:
+            >>> engine.log({"loss": loss, "eval": {"accuracy": 0.42}})
+        """
         values = self._readable(values)
         self._observer.on_log(values)
         if not self._observer.is_trial:
@@ -445,12 +649,22 @@ class Engine:
         return view.whole(values, only_rows=True) if view else values
 
     def wait_for_everyone(self) -> None:
+        """A barrier. If a rank makes another call in its place, the error gives both lines.
+
+        Examples:
+            >>> engine.wait_for_everyone()
+        """
         self.mesh.rollcall.meet("wait_for_everyone")
         self.checkpointer.in_pause()
 
     @contextmanager
     def main_process_first(self) -> Iterator[None]:
-        """The other ranks enter once the main process has left, say to find its downloads."""
+        """The other ranks enter once the main process has left, say to find its downloads.
+
+        Examples:
+            >>> with engine.main_process_first():
+            ...     Path("cache").mkdir(exist_ok=True)
+        """
         if not self.is_main_process:
             self.mesh.rollcall.meet("main_process_first")
         yield

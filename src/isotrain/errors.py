@@ -8,11 +8,22 @@ from isotrain import observer
 
 
 class IsotrainError(RuntimeError):
-    """isotrain cannot go on exactly. The message gives the cause and the remedy."""
+    """isotrain cannot go on exactly. The message gives the cause and the remedy.
+
+    Examples:
+        >>> issubclass(IsotrainError, RuntimeError)
+        True
+    """
 
 
 class InputError(IsotrainError, ValueError):
-    """A setting, an argument or a file is not valid."""
+    """A setting, an argument or a file is not valid.
+
+    Examples:
+        >>> Layout.parse("zero=4")
+        Traceback (most recent call last):
+        isotrain.errors.InputError: zero=4 is not valid: the stages are 0, 1, 2 and 3.
+    """
 
 
 class PeerError(IsotrainError):
@@ -20,7 +31,12 @@ class PeerError(IsotrainError):
 
 
 class IsotrainWarning(UserWarning):
-    """The run may differ from one process. The message gives the cause and the remedy."""
+    """The run may differ from one process. The message gives the cause and the remedy.
+
+    Examples:
+        >>> import warnings
+        >>> warnings.simplefilter("error", IsotrainWarning)  # Stop rather than differ.
+    """
 
 
 class WarnOnce:

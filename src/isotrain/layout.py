@@ -24,7 +24,31 @@ _FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0"
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
-    """A parallel layout. Processes = dp × tp × cp × pp; `dp` defaults to what is left."""
+    """A parallel layout. Processes = dp × tp × cp × pp; `dp` defaults to what is left.
+
+    Args:
+        dp: Data-parallel ranks.
+        zero: What the data-parallel ranks shard. 0: nothing, as in DDP. 1: optimizer state. 2: also
+            gradients. 3: also weights, as in FSDP. By default 1, or 0 for an optimizer that is not
+            known to shard cheaply.
+        replicas: Shard within `dp / replicas` ranks, and replicate across the groups, as in HSDP.
+        tp: Tensor-parallel ranks.
+        tp_mode: `1d` as in Megatron, or the grids `2d`, `2.5d` and `3d`.
+        depth: The slices of the batch under `2.5d`.
+        sp: Sequence parallelism: the `tp` ranks also split norms and residuals.
+        cp: Context-parallel ranks, which split the sequence and use ring attention.
+        pp: Pipeline stages.
+        schedule: `gpipe`, `1f1b`, `interleaved` or `zero-bubble`. By default `1f1b`.
+        ep: The data-parallel ranks over which each layer's experts are spread.
+        micro: Micro-batches in a step.
+        recompute: Activation checkpointing: `none`, `selective` or `full`.
+        offload: Where optimizer state lives between steps: `none`, `cpu` or `disk`.
+        auto: Let the planner choose. It takes no other key.
+
+    Examples:
+        >>> str(Layout(tp=2, zero=3))
+        'zero=3,tp=2'
+    """
 
     dp: int | None = None
     zero: int | None = None
@@ -49,7 +73,15 @@ class Layout:
 
     @classmethod
     def parse(cls, text: str | Layout) -> Layout:
-        """Read comma-separated `key=value` pairs, or `auto`."""
+        """Read comma-separated `key=value` pairs, or `auto`.
+
+        Args:
+            text: The pairs. A `Layout` is returned as it is.
+
+        Examples:
+            >>> Layout.parse("dp=4,pp=2").processes
+            8
+        """
         if isinstance(text, Layout):
             return text
         if not isinstance(text, str):
@@ -78,7 +110,16 @@ class Layout:
         return cls(**values)
 
     def resolve(self, processes: int) -> Layout:
-        """As `fitted`, with a warning if `zero` then has no ranks to shard over."""
+        """This layout with `dp` filled in. It raises if it does not fit, and warns of an idle
+        `zero`.
+
+        Args:
+            processes: The world size.
+
+        Examples:
+            >>> Layout(tp=2).resolve(8).dp
+            4
+        """
         layout = self.fitted(processes)
         # One plain process is how people try a script whose settings are meant for many.
         if layout.zero and layout.dp == layout.replicas and processes > 1:

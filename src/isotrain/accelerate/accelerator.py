@@ -48,6 +48,34 @@ class Accelerator(Tracking, AcceleratorState):
 
     The layout comes from the launcher or the config. Unless it says otherwise, `zero` is 0, so
     that the main process can save alone.
+
+    Args:
+        device_placement: Whether prepared models and batches are moved to the device.
+        split_batches: Whether a loader's `batch_size` is for all processes together.
+        mixed_precision: `no`, `bf16`, `fp16`, `fp8`, or any of isotrain's precisions.
+        gradient_accumulation_steps: The batches for each step, under `accumulate`.
+        cpu: Stay on the CPU where there is a GPU.
+        dataloader_config: How loaders are divided.
+        deepspeed_plugin: DeepSpeed's settings, which become a layout.
+        fsdp_plugin: FSDP's settings, likewise.
+        rng_types: The generators to synchronise at the start of each pass.
+        log_with: The trackers, by name or as objects.
+        project_dir: The folder for checkpoints and logs.
+        project_config: That folder, with settings for checkpoints.
+        gradient_accumulation_plugin: Accumulation, with its further settings.
+        step_scheduler_with_optimizer: Whether schedulers step only when the optimizer has.
+        kwargs_handlers: Any of the four `...Kwargs` objects.
+        dynamo_backend: `inductor` compiles the models.
+        parallelism_config: The sizes of the layout's axes.
+        **others: Accelerate's other arguments, which are refused unless they are None.
+
+    Examples:
+        >>> accelerator = Accelerator()
+        >>> model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+        >>> for batch in loader:
+        ...     accelerator.backward(model(**batch).loss)
+        ...     optimizer.step()
+        ...     optimizer.zero_grad()
     """
 
     state: AcceleratorState

@@ -27,11 +27,25 @@ _FACTORS = ("initial_scale", "growth_factor", "backoff_factor", "min_scale", "ma
 
 @dataclass(frozen=True)
 class Precision:
-    """A mixed-precision policy.
+    """A mixed-precision policy. The arguments from `initial_scale` on are for fp16 only.
 
-    `weights="float32"` is autocast over float32 weights; `"half"` keeps half weights, with float32
-    master copies and norms. `allow` and `deny` hold module-name patterns or operator names, to run
-    in low precision or in float32. The other fields steer fp16's dynamic loss scale.
+    Args:
+        dtype: `fp32`, `bf16`, `fp16` or `fp8`.
+        weights: `float32` is autocast over float32 weights. `half` keeps half weights, with float32
+            master copies and norms.
+        allow: Patterns of module names, or names of operators, to run in the low precision.
+        deny: The same, to run in float32.
+        initial_scale: The loss scale at the start.
+        growth_factor: What the scale is multiplied by when it grows.
+        backoff_factor: What the scale is multiplied by after an overflow.
+        growth_interval: The steps without an overflow after which the scale grows.
+        hysteresis: The overflows after which the scale begins to shrink.
+        min_scale: The lowest scale.
+        max_scale: The highest scale.
+
+    Examples:
+        >>> str(Precision("bf16", weights="half", deny=("lm_head",)))
+        'bf16,weights=half,deny=lm_head'
     """
 
     dtype: str = "fp32"
@@ -55,7 +69,15 @@ class Precision:
 
     @classmethod
     def parse(cls, value: str | Mapping[str, Any] | Precision) -> Precision:
-        """Read text such as `bf16` or `fp16,deny=lm_head,deny=softmax`, or a mapping of fields."""
+        """Read a precision as the launcher and config files give it.
+
+        Args:
+            value: Text, a mapping of the fields, or a `Precision`, which is returned as it is.
+
+        Examples:
+            >>> Precision.parse("fp16,deny=lm_head,deny=softmax").deny
+            ('lm_head', 'softmax')
+        """
         if isinstance(value, Precision):
             return value
         if not isinstance(value, str | Mapping):

@@ -23,33 +23,68 @@ IGNORED = -100
 
 @dataclass(frozen=True)
 class Outcome:
-    """What the model made of a batch. `targets` line up with `logits`: any shift is done."""
+    """What the model made of a batch, as `Trainer.forward` returns it.
+
+    Args:
+        loss: The loss, or None if the batch has no labels.
+        logits: The predictions, for metrics.
+        targets: The labels, which line up with `logits`: any shift is done.
+        weight: As in `Engine.backward`.
+
+    Examples:
+        >>> Outcome(loss, logits=x, targets=x.argmax(-1))
+    """
 
     loss: Tensor | None
     logits: Any = None
     targets: Any = None
-    weight: Tensor | float | None = None  # as in `engine.backward`
+    weight: Tensor | float | None = None
 
 
 @dataclass(eq=False)
 class Run:
-    """Where training stands. The same on every rank, but for `batch`, which is the rank's part."""
+    """Where training stands. The same on every rank, but for `batch`, which is the rank's part.
+
+    Args:
+        engine: The Trainer's Engine.
+        model: The prepared model.
+        optimizer: The prepared optimizer, if there is one.
+        folder: The Trainer's folder, if it has one.
+        forward: `Trainer.forward`.
+        step: The batches that have been trained on.
+        epoch: The finished passes.
+        total_steps: The run's length, if it is known.
+        evaluates: Whether `fit` was given data to evaluate on.
+        batch: This rank's part of the latest batch.
+        rows: The rows of that global batch.
+        waited: The seconds that it took to arrive.
+        loss: Its loss, over all ranks.
+        grad_norm: The gradient's norm before clipping, if the Trainer clips.
+        metrics: Those of this report or evaluation.
+        stop_reason: What was given to `stop`.
+
+    Examples:
+        >>> class Enough(Hook):
+        ...     def after_evaluation(self, run: Run):
+        ...         if run.metric("eval/loss") < 0.1:
+        ...             run.stop("the loss is low enough")
+    """
 
     engine: Engine
     model: nn.Module
     optimizer: Optimizer | None
     folder: Path | None
-    forward: Callable[[Any, Any], Outcome]  # of a model and a batch
-    step: int = 0  # batches trained on
-    epoch: int = 0  # finished passes
+    forward: Callable[[Any, Any], Outcome]
+    step: int = 0
+    epoch: int = 0
     total_steps: int | None = None
-    evaluates: bool = False  # whether `fit` was given data to evaluate on
+    evaluates: bool = False
     batch: Any = None
-    rows: int = 0  # in the global batch
-    waited: float = 0.0  # seconds, for the batch
-    loss: Tensor | None = None  # of the last global batch
-    grad_norm: Tensor | None = None  # before clipping, if the Trainer clips
-    metrics: dict[str, float] = field(default_factory=dict)  # of this report or evaluation
+    rows: int = 0
+    waited: float = 0.0
+    loss: Tensor | None = None
+    grad_norm: Tensor | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
     stop_reason: str | None = None
 
     def stop(self, reason: str) -> None:
@@ -76,6 +111,13 @@ class Hook:
 
     Built-in priorities: 10 guards, 20 schedules, 30 metrics, 60 decisions that read metrics,
     80 output, 90 saving. Attributes named in `saved` are checkpointed.
+
+    Examples:
+        >>> class Rate(Hook):
+        ...     priority = 30
+        ...     def report(self, run):
+        ...         run.metrics["lr"] = run.optimizer.param_groups[0]["lr"]
+        >>> Trainer(model, optimizer, hooks=[Rate()]).fit(loader)["lr"]
     """
 
     priority: int = 50
@@ -127,9 +169,11 @@ class Hook:
         """At the end of `fit`, after an error too: release things, and call no collective."""
 
     def state_dict(self) -> dict[str, Any]:
+        """What checkpoints hold of this hook: by default the attributes named in `saved`."""
         return {name: getattr(self, name) for name in self.saved}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take back what `state_dict` gave."""
         for name in self.saved:
             setattr(self, name, state[name])
 

@@ -13,7 +13,11 @@ Mode = Literal["min", "max"]
 
 
 class StopOnNonFinite(Hook):
-    """Raises before a NaN or infinite loss reaches the weights. It reads the loss on each step."""
+    """Raises before a NaN or infinite loss reaches the weights. It reads the loss on each step.
+
+    Examples:
+        >>> Trainer(model, optimizer, hooks=[StopOnNonFinite()], default_hooks=False)
+    """
 
     priority = 10
 
@@ -26,7 +30,16 @@ class StopOnNonFinite(Hook):
 
 
 class Schedule(Hook):
-    """Steps a scheduler after each step or epoch; `ReduceLROnPlateau`, with each `metric`."""
+    """Steps a scheduler. The Trainer's argument `scheduler` makes one with the defaults.
+
+    Args:
+        scheduler: Any of torch's.
+        every: `step` or `epoch`. `ReduceLROnPlateau` steps with each evaluation.
+        metric: What `ReduceLROnPlateau` follows.
+
+    Examples:
+        >>> Trainer(model, optimizer, hooks=[Schedule(scheduler, every="epoch")])
+    """
 
     priority = 20
 
@@ -106,7 +119,17 @@ class _Watch(Hook):
 
 
 class EarlyStopping(_Watch):
-    """Stops after `patience` evaluations in a row that gain `min_delta` or less on the best."""
+    """Stops training when the evaluations no longer improve.
+
+    Args:
+        metric: The one to follow.
+        patience: How many evaluations in a row may fail to improve on the best.
+        min_delta: A gain of this much or less is no improvement.
+        mode: `min` or `max`. It is known for losses, perplexity and accuracies.
+
+    Examples:
+        >>> Trainer(model, optimizer, hooks=[EarlyStopping(patience=5)])
+    """
 
     saved = ("best", "misses")
 
@@ -135,7 +158,16 @@ class EarlyStopping(_Watch):
 
 
 class SaveBest(_Watch):
-    """Writes the model to the folder `name`, as `save_model` does, each time `metric` improves."""
+    """Writes the model, as `save_model` does, each time that an evaluation is the best so far.
+
+    Args:
+        metric: The one to follow.
+        mode: `min` or `max`. It is known for losses, perplexity and accuracies.
+        name: The model's folder, inside the run's.
+
+    Examples:
+        >>> Trainer(model, optimizer, hooks=[Accuracy(), SaveBest("eval/accuracy")], folder="run")
+    """
 
     saved = ("best",)
 
@@ -154,9 +186,15 @@ class SaveBest(_Watch):
 
 
 class Save(Hook):
-    """Checkpoints `every` so many steps, or else after each epoch, and at the end.
+    """Writes checkpoints, the last at the end of `fit`, which resumes from the newest.
 
-    `fit` resumes from the newest. `keep=None` keeps all.
+    Args:
+        every: Steps between checkpoints. By default there is one after each epoch.
+        keep: How many to keep. None keeps all.
+        blocking: With False, they are written in the background.
+
+    Examples:
+        >>> Trainer(model, optimizer, hooks=[Save(every=500, keep=3)], folder="run")
     """
 
     priority = 90

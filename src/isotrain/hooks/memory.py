@@ -22,7 +22,11 @@ MIB = 2**20
 
 
 class Memory(Hook):
-    """`memory/peak_mib` on the fullest rank: the device's allocations, or the resident set."""
+    """`memory/peak_mib` on the fullest rank: the device's allocations, or the resident set.
+
+    Examples:
+        >>> Trainer(model, optimizer, hooks=[Memory()]).fit(loader)["memory/peak_mib"]
+    """
 
     priority = 30
 
@@ -72,9 +76,19 @@ class MemoryTrace:
 
 @contextlib.contextmanager
 def memory_trace(model: nn.Module, depth: int = 2) -> Iterator[MemoryTrace]:
-    """Follow the tensors that the block makes, by module down to `depth` levels of names.
+    """Follow the tensors that the `with` block makes, by module. The result prints as a table.
 
     It counts the same way on every device, and sees no scratch space inside an operation.
+
+    Args:
+        model: The module whose parts are told apart.
+        depth: The levels of names to go down.
+
+    Examples:
+        >>> with memory_trace(model) as trace:
+        ...     model(**batch).loss.backward()
+        >>> trace.peak > 0
+        True
     """
     tracer = _MemoryTracer()
     with contextlib.ExitStack() as stack:
@@ -162,7 +176,15 @@ def _storages(nest: Any) -> Iterator[torch.UntypedStorage]:
 
 
 class TraceMemory(Window):
-    """Writes each rank's `memory_trace` of a `step` to `memory/rank-N.txt` in the run's folder."""
+    """Writes each rank's `memory_trace` of one step to `memory/rank-N.txt` in the run's folder.
+
+    Args:
+        step: The step to trace, counted from 1.
+        depth: The levels of module names to go down.
+
+    Examples:
+        >>> Trainer(model, optimizer, hooks=[TraceMemory(depth=3)], folder="run")
+    """
 
     def __init__(self, step: int = 2, depth: int = 2) -> None:
         super().__init__(step, 1)

@@ -47,6 +47,9 @@ class Loss(_Mean):
     """`train/loss`, the mean over the steps since the last report, and `eval/loss`.
 
     In an evaluation a batch counts by its declared weight, else its class labels, else its rows.
+
+    Examples:
+        >>> Trainer(model, hooks=[Loss()], default_hooks=False).evaluate(loader)["eval/loss"]
     """
 
     name = "eval/loss"
@@ -84,7 +87,15 @@ class Loss(_Mean):
 
 
 class Accuracy(_Mean):
-    """`eval/accuracy`: the share of labels that are among the `top_k` highest logits."""
+    """`eval/accuracy`: the share of right predictions, among the labels that are not -100.
+
+    Args:
+        top_k: A label among so many highest logits is right. With 5, the name is
+            `eval/top5_accuracy`.
+
+    Examples:
+        >>> Trainer(model, hooks=[Accuracy(5)]).evaluate(loader)["eval/top5_accuracy"]
+    """
 
     def __init__(self, top_k: int = 1) -> None:
         check_count("top_k", top_k)
@@ -101,7 +112,11 @@ class Accuracy(_Mean):
 
 
 class Perplexity(_Mean):
-    """`eval/perplexity`: e to the mean cross-entropy of all labelled tokens, with no other term."""
+    """`eval/perplexity`: e to the mean cross-entropy of all labelled tokens, with no other term.
+
+    Examples:
+        >>> Trainer(model, hooks=[Perplexity()]).evaluate(loader)["eval/perplexity"]
+    """
 
     name = "eval/perplexity"
 

@@ -12,7 +12,11 @@ from isotrain.hooks.base import Hook, Run
 
 
 class Log(Hook):
-    """Sends each report and evaluation to the Engine's trackers."""
+    """Sends each report and evaluation to the Engine's trackers.
+
+    Examples:
+        >>> Trainer(model, optimizer, hooks=[Log()], engine=Engine(log_with="jsonl"))
+    """
 
     priority = 80
 
@@ -23,7 +27,11 @@ class Log(Hook):
 
 
 class Progress(Hook):
-    """Loss, throughput and time left: a bar on a terminal, and else a line for each report."""
+    """Loss, throughput and time left: a bar on a terminal, and else a line for each report.
+
+    Examples:
+        >>> Trainer(model, optimizer, hooks=[Loss(), Progress()], default_hooks=False)
+    """
 
     priority = 80
 

@@ -24,7 +24,17 @@ _FLOW_PHASES = ("s", "t", "f")
 
 @contextlib.contextmanager
 def profile(engine: Engine, path: str | Path, **options: Any) -> Iterator[torch.profiler.profile]:
-    """Profile the block on every rank, and write one trace. `options` go to torch's profiler."""
+    """Profile the `with` block on every rank, and write one trace that Perfetto opens.
+
+    Args:
+        engine: The job's Engine.
+        path: The file to write.
+        **options: For `torch.profiler.profile`.
+
+    Examples:
+        >>> with profile(Engine(), "trace.json"):
+        ...     model(**batch).loss.backward()
+    """
     with torch.profiler.profile(**options) as profiler:
         yield profiler
     with tempfile.TemporaryDirectory() as folder:
@@ -69,7 +79,16 @@ def _merged(traces: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
 
 
 class Profile(Window):
-    """Writes a `profile` of `steps` steps, from `step` on, to `name` in the run's folder."""
+    """Writes a `profile` of some steps.
+
+    Args:
+        step: The first of them, counted from 1.
+        steps: How many.
+        name: The file, inside the run's folder.
+
+    Examples:
+        >>> Trainer(model, optimizer, hooks=[Profile(step=10)], folder="run")
+    """
 
     def __init__(self, step: int = 3, steps: int = 2, name: str = "profile.json") -> None:
         super().__init__(step, steps)

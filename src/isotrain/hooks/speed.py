@@ -44,7 +44,11 @@ class _Rate(Hook):
 
 
 class Throughput(_Rate):
-    """`train/rows_per_s`, and for `input_ids` also `train/tokens_per_s`, padding included."""
+    """`train/rows_per_s`, and for `input_ids` also `train/tokens_per_s`, padding included.
+
+    Examples:
+        >>> Trainer(model, optimizer, hooks=[Throughput()]).fit(loader)["train/tokens_per_s"]
+    """
 
     def _work(self, run: Run) -> dict[str, float]:
         work: dict[str, float] = {"train/rows_per_s": run.rows}
@@ -54,11 +58,18 @@ class Throughput(_Rate):
 
 
 class FlopsUtilisation(_Rate):
-    """`train/tflops` a process, and `train/mfu`, their share of one device's `peak_tflops`.
+    """`train/tflops` a process, and `train/mfu`, their share of the device's peak.
 
     Model FLOPs are those of the matrix products and convolutions of one process's forward and
-    backward pass, with attention in full and without recomputation. They are counted on a copy of
-    the model that has no data, once for each shape of row, unless `flops_per_row` is given.
+    backward pass, with attention in full and without recomputation.
+
+    Args:
+        peak_tflops: One device's peak, such as 989 for an H100 in bf16.
+        flops_per_row: By default they are counted, once for each shape of row, on a copy of the
+            model that has no data.
+
+    Examples:
+        >>> Trainer(model, optimizer, hooks=[FlopsUtilisation(peak_tflops=989)])
     """
 
     def __init__(self, peak_tflops: float, flops_per_row: float | None = None) -> None:
@@ -101,6 +112,9 @@ class Timing(Hook):
     """Seconds a step in `time/data`, `time/forward_backward` and `time/optimizer`; `eval/seconds`.
 
     On an accelerator it waits for the device at each boundary, which costs some overlap.
+
+    Examples:
+        >>> Trainer(model, optimizer, hooks=[Timing()]).fit(loader)["time/optimizer"]
     """
 
     priority = 30

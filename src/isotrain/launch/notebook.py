@@ -39,6 +39,20 @@ def notebook_launcher(
 
     The ranks are new processes, which get copies of the function and of the globals that it uses.
     So it does not matter what this process has already done with torch or with its GPUs.
+
+    Args:
+        function: Makes an Engine and trains.
+        args: Its arguments.
+        num_processes: The ranks, all on this host. The default is that of `isotrain launch`.
+        layout: As for `isotrain launch`.
+        precision: As for `isotrain launch`.
+        config: As for `isotrain launch`.
+        max_restarts: How often to start again after a failure.
+        env: Environment variables for the ranks.
+
+    Examples:
+        >>> notebook_launcher(lambda: Engine().num_processes, num_processes=2)
+        2
     """
     if not callable(function):
         raise InputError(f"notebook_launcher takes a function, not {type(function).__name__}.")

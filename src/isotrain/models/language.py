@@ -45,7 +45,21 @@ def _next_tokens(labels: Tensor | None) -> Tensor | None:
 
 
 class GPT(nn.Module):
-    """GPT-2. `labels` are the inputs themselves: the model shifts them."""
+    """GPT-2. `labels` are the inputs themselves: the model shifts them.
+
+    Args:
+        vocab_size: The number of different tokens.
+        context: The most tokens in a row.
+        width: The features of each token.
+        depth: The number of blocks.
+        heads: The attention heads of each block.
+        dropout: The rate of every dropout.
+        tied: Whether the head shares its weight with the token embedding.
+
+    Examples:
+        >>> ids = torch.randint(100, (2, 16))
+        >>> GPT(vocab_size=100, width=32, depth=2, heads=4)(ids, labels=ids).loss
+    """
 
     def __init__(
         self,
@@ -82,7 +96,26 @@ class GPT(nn.Module):
 
 
 class MoEGPT(nn.Module):
-    """GPT with a mixture of experts for each MLP. See `isotrain.nn.MoE` for the routing."""
+    """GPT with a mixture of experts for each MLP. See `isotrain.nn.MoE` for the routing.
+
+    Args:
+        vocab_size: The number of different tokens.
+        context: The most tokens in a row.
+        width: The features of each token.
+        depth: The number of blocks.
+        heads: The attention heads of each block.
+        experts: As for `isotrain.nn.MoE`.
+        top_k: As for `isotrain.nn.MoE`.
+        capacity_factor: As for `isotrain.nn.MoE`.
+        noise: As for `isotrain.nn.MoE`.
+        balance_weight: The factor of the mean balance loss in `loss`.
+        dropout: The rate of every dropout.
+        tied: Whether the head shares its weight with the token embedding.
+
+    Examples:
+        >>> ids = torch.randint(100, (2, 16))
+        >>> MoEGPT(vocab_size=100, width=32, depth=2, heads=4, experts=4)(ids).balance
+    """
 
     def __init__(
         self,
@@ -140,7 +173,21 @@ class BERTBlock(nn.Module):
 
 
 class BERT(nn.Module):
-    """BERT with its masked-token head, for one segment. Unmasked tokens have the label -100."""
+    """BERT with its masked-token head, for one segment. Unmasked tokens have the label -100.
+
+    Args:
+        vocab_size: The number of different tokens.
+        context: The most tokens in a row.
+        width: The features of each token.
+        depth: The number of blocks.
+        heads: The attention heads of each block.
+        dropout: The rate of every dropout.
+        tied: Whether the head shares its weight with the token embedding.
+
+    Examples:
+        >>> ids = torch.randint(100, (2, 16))
+        >>> BERT(vocab_size=100, width=32, depth=2, heads=4)(ids, attention_mask=ids > 0).logits
+    """
 
     def __init__(
         self,

@@ -14,7 +14,16 @@ INIT_STD = 0.02
 
 
 class Output(NamedTuple):
-    """`loss` is there if labels were given, and includes the weighted `balance` loss, if any."""
+    """What the zoo's models return.
+
+    Args:
+        logits: A score for each class or token.
+        loss: The mean cross-entropy plus the weighted balance loss, or None without labels.
+        balance: The mean balance loss of a mixture of experts, or else None.
+
+    Examples:
+        >>> logits, loss, balance = build("gpt2-nano")(torch.tensor([[1, 2, 3]]))
+    """
 
     logits: Tensor
     loss: Tensor | None = None

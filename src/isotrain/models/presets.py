@@ -50,14 +50,32 @@ PRESETS: Mapping[str, Callable[..., nn.Module]] = MappingProxyType(
 
 
 def build(name: str, **overrides: Any) -> nn.Module:
-    """A preset, such as `build("gpt2-small", dropout=0.1)`."""
+    """A model of the zoo in one of its usual sizes, with random weights.
+
+    Args:
+        name: A key of `PRESETS`, such as `gpt2-small`.
+        **overrides: Arguments of the model's class.
+
+    Examples:
+        >>> model = build("gpt2-nano", dropout=0.1)
+    """
     if name not in PRESETS:
         raise InputError(f"There is no model named {name!r}. {suggest(name, PRESETS)}")
     return PRESETS[name](**overrides)
 
 
 def example_batch(model: nn.Module, rows: int, length: int | None = None) -> dict[str, Tensor]:
-    """Random keyword arguments for a model of the zoo. Text is `length` tokens long."""
+    """Random keyword arguments for a model of the zoo, with labels.
+
+    Args:
+        model: The model.
+        rows: The batch size.
+        length: The tokens in a row of text. By default the model's context.
+
+    Examples:
+        >>> example_batch(build("gpt2-nano"), rows=8)["input_ids"].shape
+        torch.Size([8, 32])
+    """
     first, weight = next(model.children(), None), next(model.parameters())
     if isinstance(first, TextEmbedding):
         shape = (rows, length or first.positions.num_embeddings)

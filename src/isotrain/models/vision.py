@@ -60,7 +60,21 @@ class Positions(nn.Module):
 
 
 class ViT(nn.Module):
-    """The vision transformer, which classifies from its class token."""
+    """The vision transformer, which classifies from its class token.
+
+    Args:
+        image_size: The pixels on each side of an image.
+        patch_size: The pixels on each side of a patch.
+        channels: The channels of an image.
+        classes: The number of logits.
+        width: The features of each token.
+        depth: The number of blocks.
+        heads: The attention heads of each block.
+        dropout: The rate of every dropout.
+
+    Examples:
+        >>> ViT(32, 4, classes=10, width=32, depth=2, heads=4)(torch.randn(2, 3, 32, 32)).logits
+    """
 
     def __init__(
         self,
@@ -109,7 +123,20 @@ class MixerBlock(nn.Module):
 
 
 class Mixer(nn.Module):
-    """MLP-Mixer, which classifies from the mean of its patches."""
+    """MLP-Mixer, which classifies from the mean of its patches.
+
+    Args:
+        image_size: The pixels on each side of an image.
+        patch_size: The pixels on each side of a patch.
+        channels: The channels of an image.
+        classes: The number of logits.
+        width: The features of each token.
+        depth: The number of blocks.
+        dropout: The rate of every dropout.
+
+    Examples:
+        >>> Mixer(32, 4, classes=10, width=32, depth=2)(torch.randn(2, 3, 32, 32)).logits
+    """
 
     def __init__(
         self,
@@ -137,7 +164,27 @@ class Mixer(nn.Module):
 
 
 class WideNet(nn.Module):
-    """A ViT whose blocks share one attention and one mixture of experts, but not their norms."""
+    """A ViT whose blocks share one attention and one mixture of experts, but not their norms.
+
+    Args:
+        image_size: The pixels on each side of an image.
+        patch_size: The pixels on each side of a patch.
+        channels: The channels of an image.
+        classes: The number of logits.
+        width: The features of each token.
+        depth: The number of blocks.
+        heads: The attention heads of each block.
+        hidden: The hidden features of each expert.
+        experts: As for `isotrain.nn.MoE`.
+        top_k: As for `isotrain.nn.MoE`.
+        capacity_factor: As for `isotrain.nn.MoE`.
+        noise: As for `isotrain.nn.MoE`.
+        balance_weight: The factor of the mean balance loss in `loss`.
+        dropout: The rate of every dropout.
+
+    Examples:
+        >>> WideNet(32, 4, width=32, depth=2, heads=4, hidden=64)(torch.randn(2, 3, 32, 32)).logits
+    """
 
     def __init__(
         self,

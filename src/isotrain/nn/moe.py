@@ -15,12 +15,22 @@ from isotrain.nn.functional import batch_counts, batch_mean, route_tokens, run_e
 class MoE(nn.Module):
     """Sends each token to its `top_k` experts. Returns their weighted sum and the balance loss.
 
-    With a `capacity_factor`, an expert takes at most `ceil(factor × top_k × tokens / experts)` of
-    the global batch's tokens, and never fewer than `min_capacity`. First choices outrank second
-    ones, then earlier tokens later ones; a choice that is dropped adds zero. `noise` is the
-    standard deviation of the Gaussian noise on the router's logits in training.
+    When an expert is full, first choices outrank second ones, then earlier tokens later ones; a
+    choice that is dropped adds zero. The balance loss is `experts × Σ mean probability × share of
+    choices`, which is 1 when the load is even.
 
-    The balance loss is `experts × Σ mean probability × share of choices`, which is 1 when even.
+    Args:
+        width: The features of each token.
+        hidden: The hidden features of each expert.
+        experts: The number of experts.
+        top_k: The experts for each token.
+        capacity_factor: An expert takes at most `ceil(factor × top_k × tokens / experts)` of the
+            global batch's tokens. None drops no token.
+        min_capacity: The least capacity.
+        noise: The standard deviation of Gaussian noise on the router's logits, in training.
+
+    Examples:
+        >>> y, balance = MoE(width=32, hidden=64, experts=4)(torch.randn(2, 16, 32))
     """
 
     def __init__(

@@ -67,6 +67,17 @@ class LAMB(_Layerwise):
 
     `u = m̂ / (√v̂ + eps) + weight_decay × w`, then `w −= lr × ‖w‖ / ‖u‖ × u`. The ratio is 1 where
     either norm is zero, and in groups with `adapt=False`, the usual choice for biases and norms.
+
+    Args:
+        params: Parameters, or groups of them.
+        lr: The learning rate.
+        betas: The decay rates of the gradient's mean and of its square's.
+        eps: Added to the denominator.
+        weight_decay: The decoupled decay.
+        adapt: Whether the trust ratio is applied.
+
+    Examples:
+        >>> optimizer = LAMB(model.parameters(), lr=2e-3)
     """
 
     def __init__(
@@ -117,6 +128,18 @@ class LARS(_Layerwise):
     `r = trust_coefficient × ‖w‖ / (‖g‖ + weight_decay × ‖w‖ + eps)`, then
     `v = momentum × v + lr × r × (g + weight_decay × w)` and `w −= v`. The ratio is 1 where either
     norm is zero, and in groups with `adapt=False`, the usual choice for biases and norms.
+
+    Args:
+        params: Parameters, or groups of them.
+        lr: The learning rate.
+        momentum: The velocity's decay rate.
+        weight_decay: The L2 penalty.
+        trust_coefficient: The ratio's factor.
+        eps: Added to the ratio's denominator.
+        adapt: Whether the trust ratio is applied.
+
+    Examples:
+        >>> optimizer = LARS(model.parameters(), lr=4.8, weight_decay=1e-6)
     """
 
     def __init__(

@@ -14,7 +14,16 @@ from isotrain.errors import InputError
 
 
 def warmed_up(scheduler: LRScheduler, warmup: int = 0, delay: int = 0) -> LRScheduler:
-    """A new scheduler, put off by `warmup` steps of linear rise and `delay` flat steps."""
+    """A scheduler of your own, put off by a linear warm-up and a flat delay.
+
+    Args:
+        scheduler: Any of torch's that is not made of others.
+        warmup: The steps of linear rise.
+        delay: The steps at the peak after that.
+
+    Examples:
+        >>> warmed_up(torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99), warmup=100)
+    """
     if isinstance(scheduler, lr_scheduler.SequentialLR | lr_scheduler.ChainedScheduler):
         # torch would fail only once the warm-up is over.
         raise InputError(
@@ -27,7 +36,18 @@ def warmed_up(scheduler: LRScheduler, warmup: int = 0, delay: int = 0) -> LRSche
 def cosine(
     optimizer: Optimizer, total_steps: int, warmup: float = 0, delay: float = 0, min_lr: float = 0.0
 ) -> LRScheduler:
-    """Half a cosine wave down to `min_lr`."""
+    """Half a cosine wave down to `min_lr`.
+
+    Args:
+        optimizer: Its learning rate is the peak.
+        total_steps: The whole length, after which the last rate holds.
+        warmup: The steps of linear rise, or their fraction of `total_steps`.
+        delay: The flat steps after that, or their fraction.
+        min_lr: The rate at the end.
+
+    Examples:
+        >>> scheduler = cosine(optimizer, total_steps=5000, warmup=0.02)
+    """
     rise, flat, fall = _phases(total_steps, warmup, delay)
     return _sequence(lr_scheduler.CosineAnnealingLR(optimizer, fall, min_lr), rise, flat, fall + 1)
 
@@ -39,7 +59,18 @@ def linear(
     delay: float = 0,
     end_factor: float = 0.0,
 ) -> LRScheduler:
-    """A straight line down to `end_factor` times the peak."""
+    """A straight line down to `end_factor` times the peak.
+
+    Args:
+        optimizer: Its learning rate is the peak.
+        total_steps: The whole length, after which the last rate holds.
+        warmup: The steps of linear rise, or their fraction of `total_steps`.
+        delay: The flat steps after that, or their fraction.
+        end_factor: The rate at the end, as a share of the peak.
+
+    Examples:
+        >>> scheduler = linear(optimizer, total_steps=5000, warmup=100)
+    """
     rise, flat, fall = _phases(total_steps, warmup, delay)
     return _sequence(lr_scheduler.LinearLR(optimizer, 1.0, end_factor, fall), rise, flat)
 
@@ -47,7 +78,18 @@ def linear(
 def polynomial(
     optimizer: Optimizer, total_steps: int, warmup: float = 0, delay: float = 0, power: float = 2.0
 ) -> LRScheduler:
-    """The peak times the remaining fraction to the `power`."""
+    """The peak times the remaining fraction to the `power`.
+
+    Args:
+        optimizer: Its learning rate is the peak.
+        total_steps: The whole length, after which the last rate holds.
+        warmup: The steps of linear rise, or their fraction of `total_steps`.
+        delay: The flat steps after that, or their fraction.
+        power: The exponent.
+
+    Examples:
+        >>> scheduler = polynomial(optimizer, total_steps=5000, power=0.5)
+    """
     rise, flat, fall = _phases(total_steps, warmup, delay)
     return _sequence(lr_scheduler.PolynomialLR(optimizer, fall, power), rise, flat)
 
@@ -60,7 +102,19 @@ def multi_step(
     delay: float = 0,
     gamma: float = 0.1,
 ) -> LRScheduler:
-    """A cut by `gamma` at each milestone: steps from the start of training, or fractions."""
+    """A cut in the rate at each milestone.
+
+    Args:
+        optimizer: Its learning rate is the peak.
+        total_steps: The whole length, after which the last rate holds.
+        warmup: The steps of linear rise, or their fraction of `total_steps`.
+        delay: The flat steps after that, or their fraction.
+        milestones: Steps from the start of training, or fractions.
+        gamma: The factor of each cut.
+
+    Examples:
+        >>> scheduler = multi_step(optimizer, total_steps=5000, milestones=[0.5, 0.75])
+    """
     rise, flat, _ = _phases(total_steps, warmup, delay)
     cuts = [_steps("milestones", step, total_steps) - rise - flat for step in milestones]
     if any(cut < 0 for cut in cuts):
@@ -81,7 +135,21 @@ def one_cycle(
     final_div_factor: float = 1e4,
     cycle_momentum: bool = True,
 ) -> LRScheduler:
-    """torch's one-cycle policy. Warm-up and delay lead to its first rate, peak / `div_factor`."""
+    """torch's one-cycle policy. Warm-up and delay lead to its first rate, peak / `div_factor`.
+
+    Args:
+        optimizer: Its learning rate is the peak.
+        total_steps: The whole length, after which the last rate holds.
+        warmup: The steps of linear rise, or their fraction of `total_steps`.
+        delay: The flat steps after that, or their fraction.
+        pct_start: The share of the cycle in which the rate rises.
+        div_factor: The peak over the cycle's first rate.
+        final_div_factor: The first rate over the last.
+        cycle_momentum: Whether momentum moves against the rate.
+
+    Examples:
+        >>> scheduler = one_cycle(optimizer, total_steps=5000)
+    """
     rise, flat, length = _phases(total_steps, warmup, delay)
     if pct_start * length == 1:
         # torch divides by the length of the rise, less one.

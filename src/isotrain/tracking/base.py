@@ -12,10 +12,19 @@ import torch
 
 
 class Tracker(ABC):
-    """A destination for metrics. Only the main process calls it."""
+    """A destination for metrics. Only the main process calls it.
+
+    Examples:
+        >>> class Printer(Tracker):
+        ...     def log(self, values, step=None):
+        ...         print(step, values)
+        >>> Engine(log_with=Printer()).log({"loss": 2.5})
+        0 {'loss': 2.5}
+    """
 
     @property
     def name(self) -> str:
+        """What warnings and `get_tracker` call it. By default the name of its class."""
         return type(self).__name__
 
     @abstractmethod

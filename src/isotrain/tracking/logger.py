@@ -49,7 +49,19 @@ class RankLogger(logging.LoggerAdapter[logging.Logger]):
 
 
 def get_logger(name: str, log_level: str | int | None = None) -> RankLogger:
-    """`logging.getLogger(name)`, aware of ranks."""
+    """`logging.getLogger(name)`, which logs from the main process only.
+
+    A call with `main_process_only=False` logs from every rank, and one with `in_order=True` from
+    one rank after another. `warning_once` gives each message once.
+
+    Args:
+        name: The logger's name.
+        log_level: A level to set, such as `"info"`.
+
+    Examples:
+        >>> logger = get_logger("train", "info")
+        >>> logger.info("%d rows", 12, main_process_only=False)
+    """
     logger = logging.getLogger(name)
     if log_level is not None:
         logger.setLevel(log_level.upper() if isinstance(log_level, str) else log_level)

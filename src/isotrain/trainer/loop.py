@@ -41,11 +41,25 @@ class Trainer:
     """Trains, evaluates and predicts in the Engine's layout, with the numbers of the plain loop.
 
     A batch is `(*inputs, target)`, or a mapping of keyword arguments with the target under
-    `labels`. `loss(logits, target)` scores it; without `loss` the model does, as transformers'
-    models do. For anything else, override `forward`.
+    `labels`. For anything else, override `forward`.
 
-    With a `folder`, `fit` saves checkpoints there and resumes from the newest. A hook in `hooks`
-    takes the place of the default one of its class.
+    Args:
+        model: The model, which the Trainer prepares.
+        optimizer: Needed only for `fit`.
+        loss: A function of logits and targets. Without it the model gives its own loss, as
+            transformers' models do.
+        scheduler: Stepped after each step. `ReduceLROnPlateau` follows `eval/loss`.
+        hooks: Further hooks. Each takes the place of the default one of its class.
+        default_hooks: With False, there are no hooks but yours.
+        engine: By default a new one, in the launcher's layout.
+        folder: Where `fit` logs and saves checkpoints. It resumes from the newest.
+        clip_norm: The limit on the gradient's norm.
+        shift_labels: Whether `labels` are unshifted tokens. By default they are for the zoo's GPTs
+            and transformers' causal models.
+
+    Examples:
+        >>> trainer = Trainer(model, optimizer, clip_norm=1.0, folder="run")
+        >>> metrics = trainer.fit(loader, eval_loader, epochs=2)
     """
 
     engine: Engine
@@ -88,7 +102,17 @@ class Trainer:
             loss.to(self.engine.device)
 
     def forward(self, model: nn.Module, batch: Any) -> Outcome:
-        """The loss of a batch, with the logits and targets that metrics need."""
+        """The loss of a batch, with the logits and targets that metrics need.
+
+        Args:
+            model: The prepared model.
+            batch: A batch, or a micro-batch.
+
+        Examples:
+            >>> class Regression(Trainer):
+            ...     def forward(self, model, batch):
+            ...         return hooks.Outcome((model(batch["x"]) - batch["y"]).square().mean())
+        """
         return self._objective(model, batch)
 
     def fit(
@@ -101,10 +125,21 @@ class Trainer:
         evaluate_every: int | None = None,
         report_every: int = 10,
     ) -> dict[str, float]:
-        """Train until `epochs` or `max_steps` in all, whichever comes first; by default one epoch.
+        """Train until the first limit is reached, or for one epoch if there is none.
 
-        Evaluates `evaluate_every` so many steps, or else after each epoch, and at the end.
-        Returns the last value of each metric.
+        Args:
+            loader: The training data. Its `batch_size` is the global batch.
+            eval_loader: Held-out data, which is also evaluated at the end.
+            epochs: The limit on passes, counted from the start of the run.
+            max_steps: The limit on steps, counted likewise.
+            evaluate_every: Steps between evaluations. By default there is one after each epoch.
+            report_every: Steps between reports of the training metrics.
+
+        Returns:
+            The last value of each metric.
+
+        Examples:
+            >>> Trainer(model, optimizer).fit(loader, max_steps=2)["train/loss"]
         """
         counts = {"epochs": epochs, "max_steps": max_steps, "evaluate_every": evaluate_every}
         for name, count in (counts | {"report_every": report_every}).items():
@@ -148,7 +183,14 @@ class Trainer:
         return dict(position.latest)
 
     def evaluate(self, loader: DataLoader[Any]) -> dict[str, float]:
-        """The hooks' metrics over every row of `loader`, such as `eval/loss`, on every rank."""
+        """The hooks' metrics over every row of `loader`, such as `eval/loss`, on every rank.
+
+        Args:
+            loader: The data, which need not be prepared.
+
+        Examples:
+            >>> Trainer(model, hooks=[hooks.Perplexity()]).evaluate(loader)["eval/perplexity"]
+        """
         run, batches = self.run, self._prepared(loader)
         with self._evaluating(batches):
             self._fire("before_evaluation")
@@ -160,10 +202,17 @@ class Trainer:
         return self._agreed_metrics()
 
     def predict(self, loader: DataLoader[Any], has_target: bool = True) -> Any:
-        """The logits of every row, in order, on every rank's CPU. Other outputs keep their nesting.
+        """The logits of every row, in order, on every rank's CPU.
 
-        Rows of different shapes come as a list. `has_target=False` says that a sequence of several
-        tensors is all inputs.
+        Other outputs keep their nesting, and rows of different shapes come as a list.
+
+        Args:
+            loader: The data, which need not be prepared.
+            has_target: With False, a batch that is a sequence of several tensors is all inputs.
+
+        Examples:
+            >>> len(Trainer(model).predict(loader)) == len(loader.dataset)
+            True
         """
         with self._evaluating(batches := self._prepared(loader)):
             outputs = (prediction(self.model, batch, has_target) for batch in batches)

@@ -20,9 +20,15 @@ _STYLES = {"colwise": "column", "rowwise": "row", "replicate": "replicated"}
 
 
 def infer_plan(model: nn.Module, overrides: Mapping[str, str] | None = None) -> Plan:
-    """A role for each parameter. `overrides` maps patterns of names to roles.
+    """The role that tensor parallelism would give each parameter. The result prints as a table.
 
-    The model may be on the meta device, and is left as it was.
+    Args:
+        model: Any module, also on the meta device. It is left as it was.
+        overrides: Roles by name pattern, as for `plan` in `Engine.prepare`.
+
+    Examples:
+        >>> "model.norm.weight" in infer_plan(model).replicated
+        True
     """
     draft = _PlanDraft(model)
     given = draft.read_overrides({} if overrides is None else overrides)

@@ -69,9 +69,16 @@ KINDS = {
 
 
 def register(kind: str, name: str | None = None) -> Callable[[F], F]:
-    """A decorator that lets recipes name a class or function, by default under its own name.
+    """A decorator that lets recipes name a class or function. They list its file in `imports`.
 
-    `kind` is model, data, loss, optimizer, schedule or hook. A recipe lists the file in `imports`.
+    Args:
+        kind: `model`, `data`, `loss`, `optimizer`, `schedule` or `hook`.
+        name: The name in recipes. By default its own.
+
+    Examples:
+        >>> @register("model", "probe")
+        ... def probe(width: int = 64):
+        ...     return torch.nn.Linear(width, 10)
     """
     if kind not in KINDS:
         raise InputError(f"A recipe has nothing of the kind {kind!r}. {suggest(str(kind), KINDS)}")
