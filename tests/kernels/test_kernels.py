@@ -1,6 +1,7 @@
 """Each kernel against plain torch, and against finite differences in float64."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -175,3 +176,25 @@ def test_products_are_right_in_every_memory_order(add):
             expected = a.double() @ b.double() + (start if add else 0)
             blas.matmul_into(start, a, b, add)
             torch.testing.assert_close(start.double(), expected, atol=2e-4, rtol=0)
+
+
+@pytest.mark.cpu("a GPU would have to wait to learn which rows")
+@pytest.mark.parametrize("padding", [1.0, math.inf])
+def test_rows_without_a_gradient_are_left_out_of_the_products(padding):
+    torch.manual_seed(0)
+    x, weight, head = (torch.randn(n, 8, dtype=torch.float64) for n in (12, 8, 20))
+    labels = torch.tensor([3, 1, -100, -100, 0, -100] * 2)
+    x[2] = padding
+
+    def gradients(linear, loss):
+        inputs = [each.clone().requires_grad_() for each in (x, weight, head)]
+        return torch.autograd.grad(loss(linear(*inputs[:2]), inputs[2]), inputs)
+
+    expected = gradients(F.linear, lambda x, w: F.cross_entropy(x @ w.T, labels, reduction="sum"))
+    with mock.patch.object(blas, "_suits_openblas", return_value=False) as product:
+        found = gradients(
+            kernels.linear, lambda x, w: kernels.linear_cross_entropy(x, w, None, labels)
+        )
+    torch.testing.assert_close(found, expected, equal_nan=True)
+    on_all_rows = sum(12 in call.args[0].shape for call in product.call_args_list)
+    assert on_all_rows == (1 if padding == 1 else 4)

@@ -13,6 +13,7 @@ from isotrain.kernels.blas import matmul, matmul_into
 from isotrain.kernels.checks import Outcomes, checks, sample
 from isotrain.kernels.dispatch import (
     are_alike,
+    can_skip_rows,
     differentiate,
     kernel_for,
     needs_gradient,
@@ -84,6 +85,10 @@ def linear_cross_entropy(
         return NotImplemented
     if dtype == torch.float64 and liger.takes(rows):
         return NotImplemented
+    # Padding and prompts need no logits, unless an infinite one would spoil the gradient.
+    skips = can_skip_rows(rows) and 0 < (counted := target != ignore_index).sum() < 0.9 * len(rows)
+    if skips and rows.detach()[~counted].sum().isfinite():
+        rows, target = rows[counted], target[counted]
     wanted = tuple(needs_gradient(x) for x in (rows, weight, bias))
     options = ignore_index, dtype or rows.dtype
     return _LinearCrossEntropy.apply(rows, weight, bias, target, options, wanted)  # type: ignore[no-untyped-call]

@@ -12,6 +12,8 @@ from torch.overrides import handle_torch_function, has_torch_function
 
 from isotrain.torch_internals import (
     function_modes,
+    has_memory,
+    in_dispatch_mode,
     in_transform,
     is_default_device_mode,
     overrides_functions,
@@ -28,6 +30,11 @@ LEAST_SIZE = 1 << 13
 
 def is_tiny(size: int) -> bool:
     return size < LEAST_SIZE
+
+
+def can_skip_rows(x: Tensor) -> bool:
+    """Whether it pays to look for rows that need no work. On a GPU the host would have to wait."""
+    return x.is_cpu and not is_tiny(x.numel() // 4) and has_memory(x) and not in_dispatch_mode()
 
 
 def can_fuse(*operands: object) -> bool:

@@ -19,6 +19,7 @@ from isotrain.kernels.checks import Outcomes, checks, outcome, sample
 from isotrain.kernels.dispatch import (
     are_alike,
     autocast_dtype,
+    can_skip_rows,
     kernel_for,
     needs_gradient,
     with_saved,
@@ -100,13 +101,30 @@ class _Linear(torch.autograd.Function):
     def backward(
         ctx: Any, gradient: Tensor, rows: Tensor | None, weight: Tensor | None
     ) -> tuple[Tensor | None, ...]:
+        count, live = len(gradient), _rows_with_gradient(gradient, rows)
+        if live is not None:
+            gradient, rows = gradient[live], None if rows is None else rows[live]
         of_rows = None if weight is None else matmul(gradient, weight)
+        if live is not None and of_rows is not None:
+            of_rows = of_rows.new_zeros(count, of_rows.size(1)).index_copy_(0, live, of_rows)
         of_bias = gradient.sum(0) if ctx.needs_input_grad[2] else None
         if rows is None or not _has_destination(ctx):
             return of_rows, None if rows is None else matmul(gradient.T, rows), of_bias, None
         total, started = ctx.destination()
         matmul_into(total, gradient.T, rows, add=started)
         return of_rows, None, of_bias, None
+
+
+def _rows_with_gradient(gradient: Tensor, rows: Tensor | None) -> Tensor | None:
+    """Their indexes, if enough others, such as padding, have none and can be left out."""
+    if not can_skip_rows(gradient) or torch.is_grad_enabled():
+        return None
+    # A few columns rule out most batches.
+    is_live = gradient[:, :16].any(1)
+    if not 0 < is_live.sum() < 0.9 * len(gradient) or gradient[~is_live].any():
+        return None
+    # Zero times infinity is not zero.
+    return is_live.nonzero()[:, 0] if rows is None or rows[~is_live].sum().isfinite() else None
 
 
 def _has_destination(ctx: Any) -> bool:
