@@ -1,6 +1,7 @@
 """The only module that uses torch's private names, so an upgrade has one place to mend."""
 
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -468,22 +469,46 @@ def beneath_transforms(tensors: Sequence[Tensor]) -> list[Tensor]:
     return found
 
 
+_TORCHS_APPLY = vars(torch.autograd.Function)["apply"]
+# From torch 2.14 it is written in C++, and no longer calls its base class's.
+_APPLY_IS_NATIVE = not isinstance(_TORCHS_APPLY, classmethod)
+
+
 def intercept_custom_functions(handler: Callable[..., Any] | None) -> None:
     """Have `handler(kind, apply, args, kwargs)` run custom autograd functions; None ends that.
 
     Function modes do not see them, although their backward passes can do anything.
     """
     base: Any = torch.autograd.function._SingleLevelFunction
+    owner: Any = torch.autograd.Function if _APPLY_IS_NATIVE else base
 
     def apply(kind: type, *args: Any, **kwargs: Any) -> Any:
-        assert handler is not None
-        return handler(kind, super(base, kind).apply, args, kwargs)
+        own = _TORCHS_APPLY.__get__(None, kind) if _APPLY_IS_NATIVE else super(base, kind).apply
+        return _handlers[0](kind, own, args, kwargs) if _handlers else own(*args, **kwargs)
 
+    _handlers[:] = [] if handler is None else [handler]
     if handler is not None:
         never_compile_alone(apply)
-        base.apply = classmethod(apply)
+        owner.apply = classmethod(apply)
+    elif _APPLY_IS_NATIVE:
+        owner.apply = _TORCHS_APPLY
     elif "apply" in vars(base):
         del base.apply
+
+
+# An `apply` that a script has bound meanwhile outlives the interception.
+_handlers: list[Callable[..., Any]] = []
+
+
+def in_unintercepted_function() -> bool:
+    """Whether a user's custom function is running through an `apply` that was bound earlier."""
+    if not _APPLY_IS_NATIVE or torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled():
+        return False
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code.co_name == "forward" and (ctx := frame.f_locals.get("ctx")) is not None:
+            module = getattr(ctx, "_forward_cls", type(ctx)).__module__
+            return not module.startswith(("isotrain.", "torch."))
+    return True
 
 
 def leave_frame_to_eager() -> None:

@@ -196,5 +196,6 @@ def test_rows_without_a_gradient_are_left_out_of_the_products(padding):
             kernels.linear, lambda x, w: kernels.linear_cross_entropy(x, w, None, labels)
         )
     torch.testing.assert_close(found, expected, equal_nan=True)
-    on_all_rows = sum(12 in call.args[0].shape for call in product.call_args_list)
-    assert on_all_rows == (1 if padding == 1 else 4)
+    operands = [call.args for call in product.call_args_list]
+    scored = sum(len(rows) for rows, other in operands if other.shape == (8, 20))
+    assert (scored, len(operands[-1][1])) == ((6, 6) if padding == 1 else (12, 7))

@@ -210,13 +210,12 @@ def test_micro_batches_see_the_global_shapes():
 
 def test_a_count_that_the_loop_passes_to_the_model_is_the_global_batchs():
     def counted(engine):
-        model, counts = build("llama"), []
+        model = build("llama")
 
         def loss(model, batch):
-            return model(**batch, num_items_in_batch=counts[-1]).loss
+            return model(**batch, num_items_in_batch=64).loss
 
         def collate(rows):
-            counts.append(64)
             return torch.utils.data.default_collate(rows)
 
         data = functools.partial(rows_of, model, 8)

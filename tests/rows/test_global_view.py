@@ -2,6 +2,7 @@
 
 import random
 import traceback
+import warnings
 
 import numpy as np
 import pytest
@@ -10,7 +11,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from isotrain import Engine, Layout
-from tests.harness import PlainPyTorch, assert_close, on_host, run_ranks, weights
+from tests.cases import mlp, table
+from tests.harness import PlainPyTorch, assert_close, gradients, on_host, run_ranks, weights
 from tests.rows.loops import CLASSES, LOOPS
 
 
@@ -64,3 +66,27 @@ def test_fifty_losses_and_habits(layout):
             except AssertionError as error:
                 wrong[loop] = str(error)
     assert not wrong, "\n".join(f"## {loop}: {error}" for loop, error in wrong.items())
+
+
+def test_a_custom_function_that_was_bound_before_the_engine_is_exact_or_warns():
+    class Normalised(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, z):
+            return z * 1
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient / gradient.norm()
+
+    def case(make_engine):
+        apply, engine, net = Normalised.apply, make_engine(), mlp()
+        net, loader = engine.prepare(net, DataLoader(table(), 23))
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            apply(net(next(iter(loader))[0])).square().mean().backward()
+        return gradients(net), any("bound before" in str(each.message) for each in caught)
+
+    for found, has_warned in run_ranks(case, 2, lambda: Engine(view="global")):
+        assert has_warned == (torch.__version__ >= "2.14")
+        if not has_warned:
+            assert_close(found, on_host(case(PlainPyTorch)[0]))

@@ -146,11 +146,23 @@ class Gradients:
     def custom_function(self, apply: Function, args: Args, kwargs: Kwargs) -> Any:
         """Nothing is known of its backward pass, so it gets whole tensors and whole gradients."""
 
+        # Stages without the loss pass zeros back, of which the function could make anything.
+        reached: list[Any] = [self._mesh.coordinates()["pp"] == self._mesh.layout.pp - 1]
+
+        def complete(part: Tensor) -> Tensor:
+            gradient = self._complete(part)
+            reached[0] = reached[0] or gradient.any()
+            return gradient
+
+        def part(gradient: Tensor) -> Tensor:
+            own = self._part(gradient)
+            return own if reached[0] is True else own.where(torch.as_tensor(reached[0]), 0)
+
         def run(*args: Any, **kwargs: Any) -> Any:
             if self._mesh.data.size == 1 or not torch.is_grad_enabled():
                 return apply(*args, **kwargs)
-            inputs = [_on_gradient(x, self._part) if isinstance(x, Tensor) else x for x in args]
-            return replaced_in(apply(*inputs, **kwargs), lambda x: _on_gradient(x, self._complete))
+            inputs = [_on_gradient(x, part) if isinstance(x, Tensor) else x for x in args]
+            return replaced_in(apply(*inputs, **kwargs), lambda x: _on_gradient(x, complete))
 
         return self._propagator.follow(apply, args, kwargs, run, lambda _: None)
 

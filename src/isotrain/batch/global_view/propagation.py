@@ -27,7 +27,7 @@ from isotrain.pytree import replaced_in, tensors_in
 from isotrain.runtime.lines import Site, user_site
 from isotrain.sharding.batch import BatchShard
 from isotrain.sharding.wrapper import Function, full_tensor_of, operation_name
-from isotrain.torch_internals import beneath_transforms, view_base
+from isotrain.torch_internals import beneath_transforms, in_unintercepted_function, view_base
 
 _log = logging.getLogger("isotrain")
 # Each gives the same result when it is applied to its results on the shards.
@@ -107,6 +107,13 @@ class GlobalPropagator:
         call = GlobalCall(plain, args, kwargs, True, self.rows)
         if not shards:
             return self._on_replicated(func, run, call, tracked, targets)
+        if in_unintercepted_function() and any(x.requires_grad for x, _ in shards):
+            self._tracker.warn(
+                "bound apply",
+                f"{user_site()} is in a custom autograd function whose apply was bound before the "
+                "Engine was made, so its backward pass will see only this rank's rows. Write "
+                "Function.apply(...) where it is called.",
+            )
         # What every rank keeps must get every rank's rows.
         if "out" in kwargs or any(type(state_of(x)) is not Shard for x in targets):
             return self.on_whole(func, args, kwargs, run)
