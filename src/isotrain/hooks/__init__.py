@@ -6,6 +6,7 @@ from isotrain.hooks.memory import Memory, TraceMemory, memory_trace
 from isotrain.hooks.metrics import Accuracy, Loss, Perplexity
 from isotrain.hooks.output import Log, Progress
 from isotrain.hooks.profiling import Profile, profile
+from isotrain.hooks.replies import Replies
 from isotrain.hooks.speed import FlopsUtilisation, Throughput, Timing
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "Perplexity",
     "Profile",
     "Progress",
+    "Replies",
     "Run",
     "Save",
     "SaveBest",

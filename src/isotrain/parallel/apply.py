@@ -34,6 +34,7 @@ from isotrain.parallel.intercept import Forward, intercept
 from isotrain.parallel.model import ParallelModel, ParameterSwap
 from isotrain.parallel.pipeline.block import StagedBlock
 from isotrain.parallel.pipeline.stages import Stages
+from isotrain.parallel.quantized import place_quantized
 from isotrain.parallel.recompute import recompute
 from isotrain.parallel.step import Step
 from isotrain.sharding.regions import full_region
@@ -64,6 +65,7 @@ class Parallelism:
         prepared, blocks = ParallelModel(model, mesh, self.store, self.compiles), find_blocks(model)
         self._check_model(model, blocks)
         drop_hub_kernels(model)
+        place_quantized(model, mesh)
         if not self.models and self.tracker.is_global:
             self.tracker.randomness.align(mesh.host_world)
 

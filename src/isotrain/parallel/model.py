@@ -18,6 +18,7 @@ from isotrain.parallel.data.store import Store
 from isotrain.parallel.huggingface import assuming_unpacked_rows
 from isotrain.parallel.intercept import Forward, swapped
 from isotrain.parallel.materialize import still_unset
+from isotrain.parallel.quantized import QuantizedState
 from isotrain.runtime.mesh import Mesh
 from isotrain.sharding.wrapper import Wrapper
 from isotrain.torch_internals import own_parameters, without_modes
@@ -84,6 +85,7 @@ class ParallelModel:
     ) -> None:
         self.module, self._mesh, self._store, self._compiles = module, mesh, store, compiles
         self.unset: list[str] = []
+        self._quantized = QuantizedState(module)
         # The parameters outside the blocks.
         self.outer: ParameterSwap | None = None
         self.tensor: TensorParallel | None = None
@@ -97,10 +99,12 @@ class ParallelModel:
 
     def tensors(self) -> dict[str, Tensor]:
         entries = self.module.state_dict(keep_vars=True)
-        return {name: value for name, value in entries.items() if not name.endswith("_extra_state")}
+        tensors = {name: t for name, t in entries.items() if not name.endswith("_extra_state")}
+        return self._quantized.lasting(tensors)
 
     def loaded(self) -> None:
         self._mesh.phase.edits += 1
+        self._quantized.loaded()
         if self._store is not None:
             self._store.before_edit()
         if self.unset:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from isotrain import environment
 from isotrain.errors import InputError
 from isotrain.formats.files import sync
 from isotrain.trainer.data import records
@@ -41,11 +42,7 @@ def tokenised(
     cache: Path,
 ) -> Path:
     """The file in `cache` that holds every document's tokens, each followed by the end token."""
-    sources = [(p.resolve(), (s := p.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns) for p in paths]
-    key = ascii((_VERSION, sources, tokenizer.fingerprint, column, encoding))
-    target = cache / f"{xxhash.xxh3_128_hexdigest(key.encode())}.tokens"
-    if (size := sum(source[1] for source in sources)) > _ANNOUNCED_BYTES and not target.exists():
-        note(f"Tokenising {size / 1e6:,.0f} MB once, into {target}")
+    target = cache_file(paths, (tokenizer.fingerprint, column, encoding), cache)
     if unknown := [path for path in paths if suffix(path) not in SUFFIXES]:
         for path in unknown:
             _require_prose(path, encoding)
@@ -54,6 +51,20 @@ def tokenised(
     columns = _USUAL_COLUMNS if column == "text" else [named]
     pieces = (piece for path in paths for piece in _pieces(path, columns, encoding, tokenizer))
     write_once(target, (_encode(batch, tokenizer) for batch in _batches(pieces)))
+    return target
+
+
+def cache_folder(cache: Path | None) -> Path:
+    return Path(cache) if cache else environment.user_cache_folder() / "tokens"
+
+
+def cache_file(paths: Sequence[Path], settings: tuple[Any, ...], cache: Path) -> Path:
+    """Where these files' tokens are kept. It changes with the files, and with the `settings`."""
+    sources = [(p.resolve(), (s := p.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns) for p in paths]
+    key = ascii((_VERSION, sources, *settings))
+    target = cache / f"{xxhash.xxh3_128_hexdigest(key.encode())}.tokens"
+    if (size := sum(source[1] for source in sources)) > _ANNOUNCED_BYTES and not target.exists():
+        note(f"Tokenising {size / 1e6:,.0f} MB once, into {target}")
     return target
 
 

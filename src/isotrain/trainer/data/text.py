@@ -11,7 +11,6 @@ import xxhash
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from isotrain import environment
 from isotrain.errors import InputError
 from isotrain.hooks.base import IGNORED
 from isotrain.trainer.data import corpus, records
@@ -59,7 +58,7 @@ class Text(Dataset[dict[str, Tensor]]):
         self.length, self.objective, self.mask_rate = length, objective, mask_rate or 0.15
         self.vocab_size, self.mask_token, self.tokenizer = rules.size, rules.mask, rules.pretrained
         self._dtype = corpus.token_dtype(rules)
-        self.path = corpus.tokenised(paths, rules, column, encoding, _cache_folder(cache))
+        self.path = corpus.tokenised(paths, rules, column, encoding, corpus.cache_folder(cache))
         self.token_count = self.path.stat().st_size // self._dtype.itemsize
         if self.token_count < length:
             raise InputError(
@@ -108,10 +107,6 @@ def python_docs(
     # Many topics repeat parts of others, which would put training text among the held-out rows.
     paragraphs = dict.fromkeys(part for key in sorted(topics) for part in topics[key].split("\n\n"))
     data = "\n\n".join(paragraphs).encode()
-    path = _cache_folder(cache) / f"python-docs-{xxhash.xxh3_64_hexdigest(data)}.txt"
+    path = corpus.cache_folder(cache) / f"python-docs-{xxhash.xxh3_64_hexdigest(data)}.txt"
     corpus.write_once(path, [data])
     return Text(path, length, tokenizer, objective=objective, mask_rate=mask_rate, cache=cache)
-
-
-def _cache_folder(cache: Path | None) -> Path:
-    return Path(cache) if cache else environment.user_cache_folder() / "tokens"

@@ -7,7 +7,7 @@ import itertools
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -18,10 +18,11 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
 from isotrain.errors import InputError
-from isotrain.hooks import Hook
-from isotrain.trainer.data import ImageFolder, Table, Text
+from isotrain.hooks import Hook, Replies
+from isotrain.trainer.data import Chat, ImageFolder, Table, Text
 from isotrain.trainer.loop import run_length
 from isotrain.trainer.recipe.entries import Entry
+from isotrain.trainer.recipe.pretrained import loads_by_shard, pretrained, start_adapters
 from isotrain.trainer.recipe.schema import Recipe
 
 _MOST_MODULES = 250_000
@@ -40,25 +41,42 @@ class Assembly:
     optimizer: Optimizer
     scheduler: LRScheduler | None
     hooks: list[Hook]
+    weights: str | None
+    """For a model that is built on the meta device, where each rank reads its part."""
 
     @property
     def shift_labels(self) -> bool | None:
-        return self.dataset.objective == "next" if isinstance(self.dataset, Text) else None
+        return self.dataset.objective == "next" if isinstance(self.dataset, Text | Chat) else None
 
 
-def assemble(recipe: Recipe, device: str = "cpu") -> Assembly:
-    """Build everything, the same on each rank. On the meta device the model takes no memory."""
+def assemble(recipe: Recipe, device: str = "cpu", by_shard: bool = False) -> Assembly:
+    """Build everything, the same on each rank. On the meta device the model takes no memory.
+
+    With `by_shard`, a pretrained model that allows it is left there, and has `weights` to load.
+    """
     random.seed(recipe.seed)
     np.random.seed(recipe.seed)
     torch.manual_seed(recipe.seed)
+    given = recipe.model.arguments if recipe.model.factory is pretrained else {}
+    if recipe.data.factory is Chat and given:
+        recipe = dataclasses.replace(
+            recipe, data=recipe.data.with_defaults(tokenizer=given["name"])
+        )
     dataset = _dataset(recipe.data)
     loader, eval_loader = _loaders(recipe, dataset)
     recipe = _with_length(recipe, loader)
-    with torch.device(device), register_module_module_registration_hook(_counting_modules()):
-        model = recipe.model.build()
-        loss = recipe.loss.build() if recipe.loss else None
+    weights = given["name"] if by_shard and given and loads_by_shard(given) else None
+    with register_module_module_registration_hook(_counting_modules()):
+        with torch.device("meta" if weights else device):
+            model = recipe.model.build()
+        with torch.device(device):
+            loss = recipe.loss.build() if recipe.loss else None
     if not isinstance(model, nn.Module):
         raise recipe.model.node.error(f"this made a {type(model).__name__}, not a module.")
+    if weights and getattr(cast(Any, model).config, "quantization_config", None):
+        return assemble(recipe, device)  # Only from_pretrained makes the layers for such weights.
+    if weights and device != "meta":
+        start_adapters(model)
     groups = _parameter_groups(model, recipe)
     # Some optimizers check the device of their parameters, and refuse meta.
     if device == "meta":
@@ -67,9 +85,18 @@ def assemble(recipe: Recipe, device: str = "cpu") -> Assembly:
             for g in groups
         ]
     optimizer = recipe.optimizer.build(groups)
+    if weights and optimizer.state and given.get("lora", False) is False:
+        return assemble(recipe, device)  # Adagrad makes its state at once, from the weights.
     scheduler = recipe.schedule.build(optimizer) if recipe.schedule else None
-    hooks = [entry.build() for entry in recipe.hooks]
-    return Assembly(recipe, dataset, loader, eval_loader, model, loss, optimizer, scheduler, hooks)
+    hooks = [_with_tokenizer(entry, dataset).build() for entry in recipe.hooks]
+    parts = dataset, loader, eval_loader, model, loss, optimizer, scheduler, hooks
+    return Assembly(recipe, *parts, weights)
+
+
+def _with_tokenizer(entry: Entry, dataset: Any) -> Entry:
+    if entry.factory is not Replies:
+        return entry
+    return entry.with_defaults(tokenizer=getattr(dataset, "tokenizer", None))
 
 
 def _counting_modules() -> Callable[..., None]:
@@ -105,7 +132,7 @@ def _loaders(recipe: Recipe, dataset: Any) -> tuple[DataLoader[Any], DataLoader[
     if isinstance(recipe.held_out, float):
         dataset, held_out = _split(dataset, recipe.held_out)
     elif recipe.held_out is not None:
-        held_out = _dataset(_like(dataset, recipe.held_out))
+        held_out = _dataset(_like(dataset, recipe.data, recipe.held_out))
         for name in ("classes", "features", "vocab_size", "objective"):
             if (ours := getattr(dataset, name, None)) != getattr(held_out, name, ours):
                 raise recipe.held_out.node.error(
@@ -114,21 +141,31 @@ def _loaders(recipe: Recipe, dataset: Any) -> tuple[DataLoader[Any], DataLoader[
                 )
 
     def loader(rows: Any, shuffle: bool) -> DataLoader[Any]:
-        generator = torch.Generator().manual_seed(recipe.seed)
+        source = rows.dataset if isinstance(rows, Subset) else rows
         return DataLoader(
-            rows, recipe.batch_size, shuffle, num_workers=recipe.workers, generator=generator
+            rows,
+            recipe.batch_size,
+            shuffle,
+            num_workers=recipe.workers,
+            collate_fn=source.collate if isinstance(source, Chat) else None,
+            generator=torch.Generator().manual_seed(recipe.seed),
         )
 
     return loader(dataset, recipe.shuffle), None if held_out is None else loader(held_out, False)
 
 
-def _like(dataset: Any, entry: Entry) -> Entry:
-    """Held-out rows may lack a class or order their columns otherwise, so they are told both."""
+def _like(dataset: Any, data: Entry, entry: Entry) -> Entry:
+    """Held-out rows may lack a class or order their columns otherwise, so they are told both.
+
+    Held-out chats are read as the training data's are.
+    """
+    if entry.factory is data.factory is Chat:
+        own = ("files", "split", "column", "encoding")
+        return entry.with_defaults(**{k: v for k, v in data.arguments.items() if k not in own})
     if entry.factory not in (Table, ImageFolder) or len(entry.args) > 2:
         return entry
     known = {name: getattr(dataset, name, None) for name in ("classes", "features")}
-    known = {name: value for name, value in known.items() if value and entry.takes(name)}
-    return dataclasses.replace(entry, kwargs=known | entry.kwargs)
+    return entry.with_defaults(**{k: v for k, v in known.items() if v and entry.takes(k)})
 
 
 def _split(dataset: Any, share: float) -> tuple[Dataset[Any], Dataset[Any]]:

@@ -11,16 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
-from torch.utils.data import IterableDataset, TensorDataset, default_collate
+from torch.utils.data import IterableDataset, TensorDataset
 
-from isotrain import config, environment, hooks
+from isotrain import config, environment, hooks, models
 from isotrain.errors import InputError, suggest
 from isotrain.formats.native import folders
 from isotrain.layout import Layout
 from isotrain.torch_internals import tree_map_only
-from isotrain.trainer.data import Text
+from isotrain.trainer.data import Chat, Text
 from isotrain.trainer.objective import Objective, is_causal
 from isotrain.trainer.recipe.assembly import Assembly, assemble
+from isotrain.trainer.recipe.pretrained import pretrained
 from isotrain.trainer.recipe.schema import Recipe, read_recipe
 from isotrain.units import size_text
 
@@ -36,7 +37,7 @@ _NEEDS_DATA = re.compile("meta|data-dependent", re.IGNORECASE)
 
 def checked(recipe: Recipe) -> Recipe:
     """Build it all, with a model that has no data, and pass it a batch. Returns it resolved."""
-    parts = assemble(_placed(recipe), "meta")
+    parts = assemble(_placed(recipe), "meta", by_shard=True)
     _check_size(parts)
     _check_text(parts)
     _check_batch(parts)
@@ -66,7 +67,11 @@ def _placed(recipe: Recipe) -> Recipe:
 
 
 def _check_size(parts: Assembly) -> None:
-    """Each rank builds the whole model before it takes its part."""
+    """Most models are built whole on each rank, before it takes its part."""
+    model = parts.recipe.model
+    is_quantized = model.factory is pretrained and model.arguments.get("quantize")
+    if is_quantized or (parts.weights and parts.recipe.processes != 1):
+        return
     size = sum(parameter.nbytes for parameter in parts.model.parameters())
     if size > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
         raise parts.recipe.model.node.error(
@@ -76,7 +81,7 @@ def _check_size(parts: Assembly) -> None:
 
 
 def _check_text(parts: Assembly) -> None:
-    if not isinstance(text := parts.dataset, Text):
+    if not isinstance(text := parts.dataset, Text | Chat):
         return
     node, model = parts.recipe.model.node, parts.model
     if (known := _vocabulary(model)) is not None and known < text.vocab_size:
@@ -84,6 +89,11 @@ def _check_text(parts: Assembly) -> None:
             f"its vocabulary has {known} tokens, but the data's tokenizer has "
             f"{text.vocab_size}. Give `vocab_size: {text.vocab_size}`, or another tokenizer."
         )
+    if isinstance(text, Chat) and not is_causal(model):
+        if isinstance(model, models.BERT) or hasattr(model, "can_generate"):
+            raise node.error("chats need a model that predicts the next token.")
+    elif isinstance(text, Chat) and text.pack and not hasattr(model, "can_generate"):
+        raise node.error("it takes no position_ids. Give the data `pack: false`.")
     if is_causal(model) and text.objective != "next":
         raise node.error("it predicts the next token, so give the data `objective: next`.")
     if (
@@ -106,7 +116,7 @@ def _check_batch(parts: Assembly) -> None:
     if (row := next(iter(rows), None) if isinstance(rows, IterableDataset) else rows[0]) is None:
         raise parts.recipe.data.node.error("the data set is empty.")
     try:
-        batch = tree_map_only(Tensor, lambda t: t.to("meta"), default_collate([row, row]))
+        batch = tree_map_only(Tensor, lambda t: t.to("meta"), parts.loader.collate_fn([row, row]))
         outcome = Objective(parts.loss, parts.shift_labels)(parts.model, batch)
     except (RuntimeError, NotImplementedError, TypeError, ValueError, IndexError) as error:
         if _NEEDS_DATA.search(str(error)) or isinstance(error, NotImplementedError):

@@ -9,9 +9,9 @@ import re
 import sys
 import typing
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import pydantic
 import torch
@@ -41,6 +41,15 @@ class Entry:
 
     def takes(self, name: str) -> bool:
         return name in _signature(self.factory).parameters
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """Those that are given, by name. Not for an optimizer or a schedule."""
+        return dict(_signature(self.factory).bind_partial(*self.args, **self.kwargs).arguments)
+
+    def with_defaults(self, **defaults: Any) -> Entry:
+        missing = {key: value for key, value in defaults.items() if key not in self.arguments}
+        return replace(self, kwargs=self.kwargs | missing)
 
     def build(self, *supplied: Any) -> Any:
         args, kwargs = _built(self.args), _built(self.kwargs)
@@ -156,7 +165,11 @@ def _typed(node: Node, annotation: Any, kind: str, home: Path) -> Any:
     except (pydantic.PydanticUserError, TypeError):
         return guess
     problem = None
-    candidates = [_texts(node), guess] if _wants(annotation, str, Path) else [guess]
+    candidates = (
+        [_texts(node), guess]
+        if _wants(annotation, str, Path) and not _is_open(guess, annotation)
+        else [guess]
+    )
     for candidate in candidates:
         # pydantic would read `true` as the number 1.
         if isinstance(candidate, bool) and not _wants(annotation, bool):
@@ -174,6 +187,11 @@ def _typed(node: Node, annotation: Any, kind: str, home: Path) -> Any:
 
 class _Vector(list[float]):
     """A list that is built as a tensor, such as a loss's class weights."""
+
+
+def _is_open(guess: Any, annotation: Any) -> bool:
+    """Whether this is a mapping with values of any type, of which only the keys must be text."""
+    return isinstance(guess, dict) and _wants(annotation, cast(type, Any))
 
 
 def _wants(annotation: Any, *kinds: type) -> bool:

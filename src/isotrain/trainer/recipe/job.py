@@ -5,6 +5,8 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+import torch
+
 from isotrain import environment
 from isotrain.checkpoint.agreement import on_main
 from isotrain.engine import Engine
@@ -13,8 +15,11 @@ from isotrain.formats.files import locate, replace_file
 from isotrain.formats.remote import RemotePath
 from isotrain.formats.staging import move_in
 from isotrain.launch import launch
+from isotrain.trainer.data import Chat
+from isotrain.trainer.data.files import note
 from isotrain.trainer.loop import Trainer
-from isotrain.trainer.recipe.assembly import assemble
+from isotrain.trainer.objective import prediction
+from isotrain.trainer.recipe.assembly import Assembly, assemble
 from isotrain.trainer.recipe.checks import RESOLVED
 from isotrain.trainer.recipe.plot import plot_losses
 from isotrain.trainer.recipe.schema import Recipe, read_recipe
@@ -59,7 +64,7 @@ def train(recipe: Recipe) -> dict[str, float]:
         log_with=("jsonl", *recipe.log_with),
         log_dir=logs,
     )
-    parts = assemble(recipe)
+    parts = assemble(recipe, by_shard=True)
     trainer = Trainer(
         parts.model,
         parts.optimizer,
@@ -71,6 +76,15 @@ def train(recipe: Recipe) -> dict[str, float]:
         clip_norm=recipe.clip_norm,
         shift_labels=parts.shift_labels,
     )
+    packs = isinstance(parts.dataset, Chat) and parts.dataset.pack
+    if parts.weights or packs:
+        # The layout `auto` needs the loader. `fit` adds it to the checkpoints.
+        with engine.checkpointer.leaving_out("loader"):
+            engine.prepare(parts.model, parts.optimizer, parts.loader)
+    if parts.weights and (new := engine.load_weights(parts.model, parts.weights, strict=False)):
+        note(f"{parts.weights} lacks these, which start at random: {', '.join(new)}.")
+    if packs:
+        _check_packing(engine, parts)
     try:
         metrics = trainer.fit(
             parts.loader,
@@ -95,6 +109,22 @@ def _add(save: Callable[[str], object], folder: Path) -> None:
     with tempfile.TemporaryDirectory() as staging:
         save(staging)
         move_in(Path(staging), folder / "model", ())
+
+
+@torch.no_grad()
+def _check_packing(engine: Engine, parts: Assembly) -> None:
+    """Recurrent layers and some older models read on across the start of a chat."""
+    tokens = torch.arange(8, device=engine.device).repeat(4, 1)
+    tokens[1::2, :4] += 8
+    positions = torch.arange(8, device=engine.device).repeat(4, 1)
+    positions[:2] %= 4
+    batch = {"input_ids": tokens, "position_ids": positions, "use_cache": False}
+    logits = prediction(parts.model.eval(), batch, has_target=False)[:, 4:].float()
+    packed, joined = (logits[::2] - logits[1::2]).abs().flatten(1).sum(1).tolist()
+    if packed > joined / 10:
+        raise parts.recipe.model.node.error(
+            "it lets a chat see the one before it in a packed row. Give the data `pack: false`."
+        )
 
 
 if __name__ == "__main__":

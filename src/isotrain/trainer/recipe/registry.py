@@ -55,6 +55,7 @@ KINDS = {
         (torch.utils.data.Dataset,),
         named={
             "text": data.Text,
+            "chat": data.Chat,
             "table": data.Table,
             "image_folder": data.ImageFolder,
             "python_docs": data.python_docs,
