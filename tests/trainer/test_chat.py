@@ -123,9 +123,10 @@ def test_each_form_of_record_is_trained_on_its_replies(record, expected):
 
 def test_tables_columns_and_the_other_settings(capsys):
     rows = [{"messages": [*said("Q"), said("Q", "A")[1] | {"weight": 1}]}, {"messages": None}]
+    rows.append({"messages": said(" ", "A")})
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), "chats.parquet")
     assert documents(Path("chats.parquet")) == [ONE]
-    assert "Left out 1 of 2 records without a reply, as at" in capsys.readouterr().err
+    assert "Left out 2 of 3 records that lack a prompt or a reply" in capsys.readouterr().err
     Path("faq.csv").write_text("Answer;Question\nA;Q\nAAAA;Q\nA;QQQQQQQQQ\n")
     faq = {"path": Path("faq.csv"), "column": ["question", "answer"]}
     assert documents(**faq, length=21) == [ONE, ONE.replace("A</s>", "AA")]
@@ -148,6 +149,10 @@ def test_tables_columns_and_the_other_settings(capsys):
         ({"messages": [{"role": "user", "text": "Q"}]}, "has no content"),
         ({"messages": said([{"type": "image"}], "A")}, "is not text"),
         ({"messages": [{"role": "gpt", "content": "A", "weight": 0.5}]}, "Give 0 or 1"),
+        (
+            {"messages": [*said("Q"), {"role": "gpt", "tool_calls": [{"name": "f"}]}]},
+            "leaves out the tool_calls of message 2",
+        ),
         ({"prompt": "\ud800", "completion": "A"}, "surrogate"),
         ({"instruction": "Q", "output": "A", "history": ["Q"]}, "not a list of pairs"),
     ],
@@ -157,12 +162,23 @@ def test_a_bad_record_is_named_by_its_line(record, message):
         documents(write([{"messages": said("Q", "A")}, record]))
 
 
+def test_tools_and_calls_reach_the_template_as_objects():
+    call = {"function": {"name": "f", "arguments": '{"x": 1}'}}
+    messages = [*said("Q"), {"role": "assistant", "content": None, "tool_calls": [call]}]
+    path = write([{"messages": messages, "tools": '[{"name": "f"}]'}])
+    calls = "{{ m.content }}{{ m.tool_calls[0].function.arguments.x if m.tool_calls }}"
+    template = "{{ tools[0].name }}" + TEMPLATE.replace("{{ m.content }}", calls)
+    assert documents(path, template) == ["f" + ONE.replace("A", "1")]
+
+
 def test_templates_that_rewrite_earlier_turns():
     path = write([{"messages": said("Q", "so|A", "R", "so|B")}])
     forgets = TEMPLATE.replace("m.content", "m.content if loop.last else m.content.split('|')[-1]")
     assert documents(path, forgets) == [ONE.replace("A", "so|A"), LAST.replace("B", "so|B")]
     with pytest.raises(InputError, match="changes earlier text once message 2 is added"):
         documents(path, "{{ messages | length }}" + TEMPLATE)
+    with pytest.raises(InputError, match="leaves out the content of message 2"):
+        documents(path, TEMPLATE.replace("m.content", "m.content.text"))
     with pytest.raises(InputError, match="line 1: the chat template refuses it: no way"):
         documents(path, "{{ raise_exception('no way') }}")
 

@@ -77,6 +77,7 @@ def _conversation(record: Record, form: Sequence[str]) -> Conversation:
         if (message := messages[place])["role"] == "assistant"
         and message.get("weight", 1)
         and (message["content"].strip() or message.get("tool_calls"))
+        and (messages[place - 1]["content"].strip() or messages[place - 1]["role"] != "user")
     ]
     options = _decoded(values.get("chat_template_kwargs", {}), "chat_template_kwargs")
     if not isinstance(options, dict):

@@ -1,5 +1,6 @@
 """A conversation through a chat template, with the places of its replies in the text."""
 
+import dataclasses
 import functools
 import os
 from dataclasses import dataclass
@@ -38,11 +39,27 @@ def documents(conversation: Conversation, tokenizer: Any) -> list[Document]:
                 f"the chat template changes earlier text once message {place + 1} is added, so the "
                 "reply cannot be told from the rest. Give another `template`, or `train_on: all`."
             )
-        if not text[start:].strip():
-            raise conversation.record.error(f"the chat template leaves out message {place + 1}.")
+        _require_shown(conversation, tokenizer, place, text, start)
         earlier = found.pop().replies if found and text.startswith(found[-1].text) else []
         found.append(Document(text, [*earlier, (start, len(text))]))
     return found
+
+
+def _require_shown(
+    conversation: Conversation, tokenizer: Any, place: int, text: str, start: int
+) -> None:
+    """A template passes over what it does not know, which would teach the model empty replies."""
+    message = conversation.messages[place]
+    key = "tool_calls" if message.get("tool_calls") else "content"
+    if key == "content" and message[key].strip() in text[start:]:
+        return
+    without = {"content": ""} | {name: value for name, value in message.items() if name != key}
+    blank = dataclasses.replace(conversation, messages=[*conversation.messages[:place], without])
+    if _rendered(blank, tokenizer, place + 1) == text:
+        raise conversation.record.error(
+            f"the chat template leaves out the {key} of message {place + 1}. Give another "
+            "`template`."
+        )
 
 
 def whole(conversation: Conversation, tokenizer: Any) -> list[Document]:
