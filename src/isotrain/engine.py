@@ -26,6 +26,7 @@ from isotrain.parallel.apply import Parallelism
 from isotrain.parallel.data import clipping
 from isotrain.parallel.micro_batches import LossFunction
 from isotrain.parallel.model import ParallelModel
+from isotrain.parallel.quantized import check_quantized
 from isotrain.parallel.step import Step
 from isotrain.precision.policy import Policy
 from isotrain.runtime.job import join
@@ -297,6 +298,8 @@ class Engine:
                 "layout='auto' is chosen in the first call to prepare, which has no model. Pass "
                 "the model, the optimizer and the loader in one call."
             )
+        for model in models:
+            check_quantized(model, Layout.parse("auto"))
         options = {"memory": self._memory, "plan": self._plan, "sample": sample}
         choice = planner.choose_layout(
             self._job, models, optimizers, loaders, self.precision, fuses=self._fuse, **options

@@ -18,7 +18,7 @@ def files(tmp_path_factory):
     for name in ("train.py", "package/train.py"):
         (home / name).write_text(PREAMBLE + block("README", "engine.prepare").text)
     (home / "notes.txt").write_text("The quick brown fox jumps over the lazy dog.\n" * 200)
-    (home / "notes.yaml").write_text(block("recipes", "batch_size").text)
+    (home / "notes.yaml").write_text(block("recipes", "notes.txt").text)
     # A folder with a Hub model's name is read in its place.
     gpt2().save_pretrained(home / "distilbert/distilgpt2")
     for name in ("HuggingFaceTB/SmolLM2-135M", "llama-70b"):

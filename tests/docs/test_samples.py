@@ -10,12 +10,15 @@ import torch
 
 from isotrain import Engine, Layout, Trainer, hooks
 from isotrain.planner import hardware
+from isotrain.trainer.recipe.checks import checked
+from isotrain.trainer.recipe.schema import read_recipe
 from tests.docs import shell
 from tests.docs.conftest import PREAMBLE
 from tests.docs.pages import BLOCKS, ROOT, block
 from tests.docs.preamble import given
 from tests.docs.test_commands import check, shortened
-from tests.formats.helpers import read_all, save_hf, to
+from tests.formats.helpers import read_all, save_hf, tiny_llama, to
+from tests.trainer.test_chat import save_tokenizer, write
 
 CHECKS = {}
 
@@ -52,10 +55,20 @@ def a_config(text, folder):
     assert report["settings"]["launch"] == {"processes": 8} and not report["without_effect"]
 
 
-@checks("recipes", "batch_size")
+@checks("recipes", "notes.txt")
 def a_recipe(text, folder):
     (folder / "mine.yaml").write_text(text)
     assert "max_steps: 400" in shell.run("isotrain train mine.yaml --check", folder)
+
+
+@checks("recipes", "chats.jsonl")
+def a_chat_recipe(text, folder):
+    name = save_tokenizer(folder / "HuggingFaceTB/SmolLM2-135M-Instruct")
+    tiny_llama(vocab_size=258).save_pretrained(name)
+    write([{"prompt": "When?", "completion": "At noon."}], folder / "chats.jsonl")
+    (folder / "mine.yaml").write_text(text)
+    recipe = checked(read_recipe(folder / "mine.yaml", [f"data.cache={folder}"]))
+    assert recipe.data.arguments["tokenizer"] == name
 
 
 @checks("formats", "unstack")

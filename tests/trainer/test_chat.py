@@ -4,6 +4,7 @@ import importlib.util
 import io
 import json
 import re
+import sys
 from contextlib import redirect_stdout
 from pathlib import Path
 
@@ -223,6 +224,8 @@ def chat_by_chat(recipe):
     if parts.weights:
         started = {name: t for name, t in model.state_dict().items() if not t.is_meta}
         model = pretrained(**recipe.model.arguments)
+        for name, tensor in started.items():  # As peft starts them, but for the draw.
+            assert_close(tensor.std(), model.state_dict()[name].std(), 0.02)
         model.load_state_dict(started, strict=False)
     optimizer, losses = torch.optim.SGD(model.parameters(), 0.05), []
     for batch, _ in zip(parts.loader, range(2), strict=False):
@@ -307,7 +310,9 @@ def test_qlora_equals_plain_pytorch_and_resumes_in_another_layout(recipe):
             assert (packed.dtype, packed.numel()) == (torch.uint8, 64 * 64 // 2)
             frozen = [p for p in model.parameters() if p.dtype == torch.uint8]
             assert sum(p.to_local().numel() for p in frozen) * 2 == sum(p.numel() for p in frozen)
-        for layout in ("tp=2", "cp=2", "pp=2"):
+        with pytest.raises(IsotrainError, match="8-bit layers"):
+            Engine("zero=3").prepare(sys.modules["bitsandbytes"].nn.Linear8bitLt(4, 4))
+        for layout in ("tp=2", "cp=2", "pp=2", "auto"):
             with pytest.raises(
                 IsotrainError, match=f"4-bit layer.*{layout}.*without tp, cp and pp"
             ):
