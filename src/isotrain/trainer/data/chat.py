@@ -143,7 +143,8 @@ class Chat(Dataset[dict[str, Tensor]]):
             yield from (words.tobytes() for words in marked)
         if first:
             note(
-                f"Left out {counts[False]} of {counts.total()} records that lack a prompt or a reply, as at {first}."
+                f"Left out {counts[False]} of {counts.total()} records that lack a prompt or a "
+                f"reply, as at {first}."
             )
         yield from index
         yield np.array(sum(map(len, index)) // (2 * _WORD.itemsize), _WORD).tobytes()

@@ -77,4 +77,6 @@ def _rendered(conversation: Conversation, tokenizer: Any, count: int, prompts: b
 
 
 def _in_common(first: str, second: str) -> int:
-    return len(first if second.startswith(first) else os.path.commonprefix([first, second]))
+    if second.startswith(first):
+        return len(first)
+    return len(os.path.commonprefix([first, second]))  # noqa: RUF071 (these are no paths)

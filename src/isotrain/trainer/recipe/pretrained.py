@@ -80,7 +80,8 @@ def loads_by_shard(arguments: dict[str, Any]) -> bool:
 
 def start_adapters(model: nn.Module) -> None:
     """Give the adapters of a model on the meta device their first values, as peft does."""
-    for layer in cast(list[Any], [*model.modules()]):
+    layer: Any
+    for layer in model.modules():
         if hasattr(type(layer), "reset_lora_parameters"):
             for name in layer.adapter_layer_names:
                 getattr(layer, name).to_empty(device="cpu")
