@@ -6,7 +6,8 @@
 By default one process runs the first rank's real code, and stand-ins answer for the others: each
 says what this rank says, and their collectives return at once. That is a simulation, with no
 network. With --real the same loop runs on real ranks over gloo, which must give the same counts.
---hosts spreads them over network namespaces, and needs root.
+--hosts spreads them over network namespaces, and needs root. A layout may end in " global", for
+that view.
 """
 
 import argparse
@@ -58,11 +59,12 @@ class Tokens(Dataset):
 
 def steps(layout, depth, most):
     """Trains, and yields each steady step's counts and seconds of CPU."""
-    counts, engine = Counter(), isotrain.Engine(layout, cpu=True)
+    layout, _, view = layout.partition(" ")
+    counts, engine = Counter(), isotrain.Engine(layout, cpu=True, view=view or "local")
     count_exchanges(counts)
     model = models.GPT(vocab_size=WORDS, context=LENGTH, width=16, depth=depth, heads=2)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
-    rows, warm_up = ROWS * engine.num_processes, rollcall.STEADY_AFTER + 2
+    rows, warm_up = ROWS * engine.layout.dp, rollcall.STEADY_AFTER + 2
     loader = DataLoader(Tokens(rows * (warm_up + most + 8), counts), rows, shuffle=True)
     model, optimizer, loader = engine.prepare(model, optimizer, loader)
     batches, traffic = iter(loader), engine.mesh.traffic

@@ -195,7 +195,10 @@ def fake_tensors() -> Any:
     """A mode in which operations work out shapes and dtypes, and compute nothing."""
     from torch._subclasses.fake_tensor import FakeTensorMode
 
-    return FakeTensorMode(allow_non_fake_inputs=True)
+    mode = FakeTensorMode(allow_non_fake_inputs=True)
+    # The cache belongs to the class, and would keep every shape for the life of the process.
+    mode.cache_enabled = False
+    return mode
 
 
 def fused_attention(

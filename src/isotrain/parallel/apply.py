@@ -105,7 +105,7 @@ class Parallelism:
             intercept(model, Followed(model, self.tracker, can_probe=self.pipeline is None))
         if self.store is not None:
             inside = {module for block in blocks.values() for module in block.modules()}
-            outside = [module for module in model.modules() if module not in inside | in_experts]
+            outside = [m for m in model.modules() if m not in inside and m not in in_experts]
             outside += [module for module in stages.outside if module in inside]
             outer = ParameterSwap(outside, self.store, show=self.pipeline is None)
             prepared.outer = outer if outer.is_needed else None

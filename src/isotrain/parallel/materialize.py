@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from isotrain.runtime.mesh import Mesh
-from isotrain.sharding.sharded import local_elements
+from isotrain.sharding.sharded import Sharded, local_elements
 from isotrain.torch_internals import own_buffers, swap_contents
 
 
@@ -65,9 +65,13 @@ def _children_first(
 
 
 def _is_unset(tensor: Tensor) -> bool:
+    own = _holds_unset(local_elements(tensor).detach())
     # Every rank must answer alike, and some hold no part of it.
-    whole = tensor.detach().cpu() if local_elements(tensor) is not tensor else tensor
-    return _holds_unset(whole)
+    return (
+        [1] in tensor.spec.mesh.host_world.gather_numbers([own])
+        if isinstance(tensor, Sharded)
+        else own
+    )
 
 
 def _holds_unset(tensor: Tensor) -> bool:

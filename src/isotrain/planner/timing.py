@@ -11,6 +11,7 @@ from isotrain.planner.hardware import Hardware
 from isotrain.planner.step import PlannedStep, Stage
 from isotrain.planner.traffic import Traffic, p2p_messages
 from isotrain.planner.work import Message, Operation, Work
+from isotrain.runtime.mesh import DATA_AXES
 
 # isotrain's own Python, in units of the time that the host takes to issue one operator: for a call
 # that the global batch watches, for one on a sharded tensor, for each weight in a step, for each
@@ -18,6 +19,8 @@ from isotrain.planner.work import Message, Operation, Work
 _WATCHED_CALL, _SPLIT_CALL, _WEIGHT, _BUCKET, _STAGED_CALL = 5.0, 22.0, 15.0, 30.0, 45.0
 # A calibration keeps the fastest run, with warm caches. In a step, a CPU's kernels take longer.
 _IN_A_STEP = 1.22
+# Seconds for a roll call in shared memory, and a guess at one of its hops between hosts.
+_ON_ONE_HOST, _HOP = 20e-6, 100e-6
 
 PARTS = ("compute", "recompute", "optimizer", "dp", "tp", "cp", "ep", "pp", "bubble", "overhead")
 
@@ -210,8 +213,20 @@ class StepTiming:
             "optimizer": optimizer,
             "dp": exposed + self._all(traffic.after_update),
             "pp": self._all(traffic.tied),
-            "overhead": self._clock.python(units),
+            "overhead": self._clock.python(units) + self._roll_calls(),
         }
+
+    def _roll_calls(self) -> float:
+        """The seconds for which a steady step's hosts wait for one another."""
+        step = self._step
+        ranks, together = group_size(step.axes, DATA_AXES, self._hardware.ranks_per_host)
+        # The backward pass's meeting, and under zero=1 the update's.
+        count = 1 + (step.zero == 1)
+        if step.layout.micro > 1:
+            # Three settle the loss's form, and each pass that sums gradients compares its graph.
+            count += 3 + (len(step.micro_batches) if step.zero > 1 else 1)
+        hops = (ranks - 1).bit_length()
+        return count * (_HOP * hops if together < ranks else _ON_ONE_HOST * (ranks > 1))
 
 
 def group_size(sizes: dict[str, int], axes: tuple[str, ...], per_host: int) -> tuple[int, int]:

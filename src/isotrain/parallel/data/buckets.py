@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -163,7 +164,8 @@ class Bucket:
             shard_size * groups.shards.index,
         )
         self._shard = slice(self.shard_start, self.shard_start + shard_size)
-        self.full = torch.zeros(self.size, dtype=compute_dtype, device=mesh.device)
+        make = torch.empty if self.transient else torch.zeros
+        self.full = make(self.size, dtype=compute_dtype, device=mesh.device)
         self.shard = self.full[self._shard]
         if self.separate:
             self.shard = torch.zeros(shard_size, dtype=self.dtype, device=mesh.device)
@@ -192,7 +194,7 @@ class Bucket:
 
     def store(self, record: ParamRecord, value: Tensor) -> None:
         """Keep this rank's shard of a parameter's full value."""
-        if record.region is not None:
+        if record.region is not None and not self.transient:
             self.view(record).copy_(take(value, record.region))
         if self.separate:
             record.local_shard.copy_(record.divided.select(value))
@@ -292,6 +294,7 @@ def group_for_buckets(
     """
     limit = _BUCKET_BYTES.get(device.type, _BUCKET_BYTES["cuda"])
     open_groups: dict[object, list[ParamRecord]] = {}
+    sizes: Counter[object] = Counter()
     for record in records:
         if record.largest_size * record.dtype.itemsize >= limit // 4:
             yield [record]
@@ -304,8 +307,9 @@ def group_for_buckets(
             record.groups,
             record.stages,
         )
-        group = open_groups.setdefault(kind, [])
-        group.append(record)
-        if sum(member.largest_size for member in group) * record.dtype.itemsize >= limit:
+        open_groups.setdefault(kind, []).append(record)
+        sizes[kind] += record.largest_size * record.dtype.itemsize
+        if sizes[kind] >= limit:
+            del sizes[kind]
             yield open_groups.pop(kind)
     yield from open_groups.values()

@@ -77,14 +77,13 @@ class Store:
             for record in group:
                 record.unsharded = nn.Parameter(bucket.view(record), requires_grad=False)
             if bucket.transient:
+                bucket.reshard()
                 transient.append(bucket)
             elif bucket.separate:
                 self._low_precision.append(bucket)
         # In the model's order, which is the same on every rank; the buckets are not.
         for record in records:
             self._adopt(record, provider or self)
-        for bucket in transient:
-            bucket.reshard()
         if not transient:
             return None
         unit = self.unsharder.add(transient, previous)
@@ -230,16 +229,16 @@ class Store:
             bucket.store(record, from_first_rank(parameter, self.mesh))
         elif parameter.is_floating_point():
             # So that a weight which nothing initialises or loads cannot pass unnoticed.
-            bucket.view(record).fill_(math.nan)
             record.local_shard.fill_(math.nan)
+            if not bucket.transient:
+                bucket.view(record).fill_(math.nan)
 
         parameter.grad = None
         if wrapped:
-            flat_unsharded = bucket.full[record.within_bucket]
             place = (
                 (record.local_shard, record.divided)
                 if bucket.separate
-                else (flat_unsharded, record.held)
+                else (bucket.full[record.within_bucket], record.held)
             )
             replacement = ShardedParameter(*place).requires_grad_(parameter.requires_grad)
             vars(replacement).update(vars(parameter), record=record, provider=provider)

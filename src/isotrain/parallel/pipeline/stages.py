@@ -25,7 +25,7 @@ def balance(costs: Sequence[float], count: int) -> list[int]:
                 for before, (score, lengths) in best.items()
                 if before < taken
             )
-            for taken in range(runs, len(costs) + 1)
+            for taken in range(runs if runs < count else len(costs), len(costs) + 1)
         }
     return [stage for stage, length in enumerate(best[len(costs)][1]) for _ in range(length)]
 
