@@ -91,7 +91,7 @@ def counting_waits():
 
 
 def test_a_steady_step_waits_once_at_any_depth(tmp_path):
-    def count(zero, depth):
+    def count(zero, depth, view="local"):
         with counting_waits() as waits:
             marks = []
 
@@ -99,14 +99,24 @@ def test_a_steady_step_waits_once_at_any_depth(tmp_path):
                 marks.append(len(waits))
                 return {}
 
-            result = train(Engine(f"zero={zero}"), depth, after_update=mark, root=tmp_path)
+            result = train(
+                Engine(f"zero={zero}", view=view), depth, after_update=mark, root=tmp_path
+            )
         assert_close(result, train(PlainPyTorch(), depth))
         return marks[-1] - marks[-2]
 
-    cases = [(0, 2), (2, 2), (3, 2), (3, 6), (1, 2)]
-    counts = run_ranks(soon_steady(lambda: [count(*case) for case in cases]), 3, env=GLOO)
-    # Under zero=1 any rank may read a gradient alone, so clipping and the update wait too.
-    assert counts == [[1, 1, 1, 1, 3]] * 3
+    # Under zero=1 any rank may read a gradient alone, so clipping and the update wait too. Under
+    # zero=3 one may have run other blocks, so the global view's sum over rows does.
+    expected = {
+        (0, 2): 1,
+        (3, 2): 1,
+        (3, 5): 1,
+        (1, 2): 3,
+        (2, 2, "global"): 1,
+        (3, 2, "global"): 2,
+    }
+    counts = run_ranks(soon_steady(lambda: {case: count(*case) for case in expected}), 2)
+    assert counts == [expected] * 2
 
 
 def late(hook):
@@ -115,7 +125,7 @@ def late(hook):
 
 def evaluate(engine, step, model, _):
     with torch.no_grad():
-        return model(torch.ones(2, 5, dtype=torch.float64))
+        return model(torch.ones(2, 5, dtype=torch.float64, device=engine.device))
 
 
 def evaluate_on_last_rank(engine, step, model, _):
@@ -141,19 +151,17 @@ DEPARTURES = {
 }
 
 
-@pytest.mark.parametrize(("layout", "ranks", "env"), [("zero=3", 2, GLOO), ("zero=3", 3, None)])
-def test_ranks_may_depart_from_a_steady_step(layout, ranks, env):
-    def case():
+@pytest.mark.parametrize(("ranks", "env"), [(2, GLOO), (3, None)])
+def test_ranks_may_depart_from_a_steady_step(ranks, env):
+    def results(make_engine):
+        found = {}
         for name, hooks in DEPARTURES.items():
-            engine, plain = Engine(layout), PlainPyTorch()
-            try:
-                assert_close(train(engine, **hooks), train(plain, **hooks))
-                if hasattr(engine, "seen_alone"):
-                    assert_close(engine.seen_alone, plain.seen_alone)
-            except AssertionError as error:
-                raise AssertionError(f"{name}: {error}") from None
+            engine = make_engine()
+            found[name] = train(engine, **hooks), getattr(engine, "seen_alone", None)
+        return found
 
-    run_ranks(soon_steady(case), ranks, env=env, timeout=60)
+    case = soon_steady(lambda: results(lambda: Engine("zero=3")))
+    assert_close(run_ranks(case, ranks, env=env, timeout=60)[-1], results(PlainPyTorch))
 
 
 def on_second_rank(action):

@@ -20,7 +20,7 @@ class _Sum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, mesh: Mesh, call: str) -> Tensor:
         ctx.mesh, ctx.call = mesh, call
-        mesh.rollcall.meet_data(call)
+        mesh.rollcall.check_data(call)
         total = tensor.clone(memory_format=torch.contiguous_format)
         mesh.data.all_reduce(total)
         return total

@@ -21,6 +21,7 @@ from isotrain.runtime.forecast import Forecast
 from isotrain.runtime.group import Group
 from isotrain.runtime.lines import user_line
 from isotrain.runtime.phase import Phase
+from isotrain.torch_internals import in_backward
 
 # Called with whether this rank asked for the service, and whether all did, with one code.
 Service = Callable[[bool, bool], None]
@@ -68,7 +69,7 @@ class RollCall:
         self._attached: list[tuple[Sequence[int], Callable[[Table], None]]] = []
         self._check_lines: dict[int, str] = {}
         self._call, self._steps = "", 0
-        self._have_differed = self._waits_at_checks = False
+        self._have_differed = self._waits_at_checks = self._has_series = False
         self._has_left_series = self._has_heard_of_sigterm = False
         # These two change only at the end of a step, so that all ranks act alike on them.
         self.is_steady = self.is_terminated = False
@@ -91,7 +92,7 @@ class RollCall:
         While the ranks repeat a series of these, they post one round for all of it. Returns False
         if other services have run instead, after which the caller may need a different one.
         """
-        expected = self._forecast.expected
+        expected, self._has_series = self._forecast.expected, True
         if isinstance(expected, tuple) and expected[0] == service:
             self._rounds.post(self._data, self._message(_POSTED_SERIES), self._read_series)
             self._promised.extend(expected)
@@ -154,11 +155,19 @@ class RollCall:
             self._attached.clear()
 
     def check(self, call: str, value: int = 0, problem: str = "") -> None:
-        """A meeting with no result, so that a steady step need not wait for it.
+        """A meeting between the backward pass and the update, which a steady step need not await.
 
         If the ranks differ in `value`, that is the `problem`: now, or at their next meeting.
         """
+        self._check(call, not self._waits_at_checks, value, problem)
+        self.meet_model(call)
 
+    def check_data(self, call: str) -> None:
+        """Like `check`, among the data ranks, and anywhere in a step."""
+        may_be_needed = self._waits_at_checks or self._has_series
+        self._check(call, in_backward() or not may_be_needed)
+
+    def _check(self, call: str, may_post: bool, value: int = 0, problem: str = "") -> None:
         def compare(values: Iterable[int]) -> None:
             if any(other != value for other in values):
                 raise IsotrainError(problem)
@@ -169,18 +178,21 @@ class RollCall:
             compare(message[3] for message in messages if message[0] == _POSTED_CHECK)
 
         code = _code(call)
-        if self.is_steady and not self._waits_at_checks and self._forecast.expected == code:
+        if self.is_steady and may_post and self._forecast.expected == code:
             self._announce(call)
             self._forecast.note_call(code, is_check=True)
             self._rounds.post(self._data, self._message(_POSTED_CHECK, code, [value]), read)
         else:
             compare(other for (other,) in self.meet_data(call, [value], is_check=True))
             self._check_lines[code] = f"{call} at {user_line()}"
-        self.meet_model(call)
 
     def wait_at_checks(self) -> None:
         """From now on, one rank may need a service between the backward pass and the update."""
         self._waits_at_checks = True
+
+    def forget(self) -> None:
+        """The ranks are about to take different ways. Every rank calls it."""
+        self._forecast = Forecast()
 
     def stay_unsteady(self) -> None:
         """A rank has done something alone, and may again. Every rank calls it."""
@@ -218,7 +230,7 @@ class RollCall:
         expected = self._forecast.expected
         self._have_differed |= len(kinds) > 1
         if len(kinds) > 1 or any(each & _LEFT_SERIES for each in flags):
-            self._forecast = Forecast()
+            self.forget()
         if _POSTED_CHECK in kinds and kind != _LEAVING:
             posted = next(message[1] for message in messages if message[0] == _POSTED_CHECK)
             own = f"{'reading sharded weights' if kind >= 0 else self._call} at {user_line()}"

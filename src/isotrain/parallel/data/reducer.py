@@ -338,6 +338,8 @@ class Reducer:
         self._agreed = tuple(own) if all(other == own for other in codes) else None
         if self._agreed in self._complete:
             self._store.unsharder.trust_order()
+        elif self._agreed is None and self._store.stage == 3:
+            self._mesh.rollcall.forget()
         if all(other[0] == own[0] for other in codes):
             for records in groups:
                 missing = {record for record in records if record in arrivals}
