@@ -5,15 +5,15 @@ model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
   lora: {r: 16, lora_alpha: 32}
 data: {type: "orders.py:orders", tokenizer: HuggingFaceTB/SmolLM2-135M-Instruct, length: 224}
-held_out: 0.03
+held_out: 0.02
 batch_size: 2
 
 optimizer: {type: AdamW, lr: 1e-3, weight_decay: 0.0}
 schedule: {type: linear, warmup: 0.1}
 clip_norm: 1.0
 
-max_steps: 20
-report_every: 5
+max_steps: 16
+report_every: 4
 hooks:
   # The training data has none of these names.
   - type: Replies
