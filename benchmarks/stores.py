@@ -1,8 +1,8 @@
-"""Checkpoints on an S3 server on loopback: kills, spoilt requests, and memory.
+"""Checkpoints in an object store on loopback: kills, spoilt requests, and memory.
 
-python benchmarks/stores.py kills|faults|memory [--weed PROGRAM] [--count N]
+python benchmarks/stores.py kills|faults|memory [--weed PROGRAM | --azurite PROGRAM] [--count N]
 
-The server is SeaweedFS if its `weed` program is named, and otherwise moto.
+The server is SeaweedFS or Azurite if its `weed` or `azurite-blob` is named, and otherwise moto.
 """
 
 import argparse
@@ -47,7 +47,8 @@ def kills(proxy, url, options):
             Path(folder), options.count, options.seed, 256, url, proxy.variables
         )
     print(*tally.losses, f"{tally.kills} kills, {tally.interrupted} with something half done")
-    return len(tally.losses)
+    print(f"{len(tally.losses)} lost or damaged checkpoints")
+    return bool(tally.losses)
 
 
 def faults(proxy, url, options):
@@ -109,15 +110,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("trial", choices=trials)
     parser.add_argument("--weed")
+    parser.add_argument("--azurite")
     parser.add_argument("--count", type=int, default=100, help="kills, or saves")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     server = stores.seaweed(options.weed) if options.weed else stores.moto()
+    server = stores.azurite(options.azurite) if options.azurite else server
     with server as port, stores.Proxy(port) as proxy:
         stores.use_endpoint(proxy.server_port)
-        losses = trials[options.trial](proxy, proxy.new_bucket(), options)
-    print(f"{losses} lost or damaged checkpoints")
-    return bool(losses)
+        url = proxy.new_container() if options.azurite else proxy.new_bucket()
+        return trials[options.trial](proxy, url, options)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,10 @@
-"""An S3 server on loopback, behind a proxy that counts requests and can spoil them."""
+"""An object store on loopback, behind a proxy that counts requests and can spoil them."""
 
+import base64
 import contextlib
+import email.utils
 import functools
+import hmac
 import http.client
 import http.server
 import json
@@ -61,37 +64,51 @@ def moto():
             server.kill()
 
 
-@contextlib.contextmanager
 def seaweed(program):
     """Yields the port of SeaweedFS's S3 server, with all its parts on loopback."""
-    with contextlib.ExitStack() as stack:
-        probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(8)]
-        ports = [probe.getsockname()[1] for probe in probes]
+    ports = _free_ports(8)
     names = [
         f"-{part}.port{kind}"
         for part in ("s3", "master", "volume", "filer")
         for kind in ("", ".grpc")
     ]
-    with tempfile.TemporaryDirectory() as folder:
-        command = [program, "server", "-s3", "-dir", folder, "-ip", "127.0.0.1"]
-        command += ["-ip.bind=127.0.0.1", "-s3.port.iceberg=0", "-master.telemetry=false"]
-        command += ["-volume.max=200", "-master.volumeSizeLimitMB=1024"]
-        command += [f"{name}={port}" for name, port in zip(names, ports, strict=True)]
-        # It checks each request's signature against these keys.
-        with subprocess.Popen(
-            command, cwd=folder, env=SECRETS, stderr=subprocess.DEVNULL
-        ) as server:
-            try:
-                while server.poll() is None:
-                    with (
-                        contextlib.suppress(OSError),
-                        socket.create_connection(("127.0.0.1", ports[0])),
-                    ):
-                        break
-                    time.sleep(0.2)
-                yield ports[0]
-            finally:
-                server.kill()
+    command = [program, "server", "-s3", "-dir=.", "-ip=127.0.0.1", "-ip.bind=127.0.0.1"]
+    command += ["-s3.port.iceberg=0", "-master.telemetry=false"]
+    command += ["-volume.max=200", "-master.volumeSizeLimitMB=1024"]
+    command += [f"{name}={port}" for name, port in zip(names, ports, strict=True)]
+    # It checks each request's signature against these keys.
+    return _serving(command, SECRETS, ports[0])
+
+
+def azurite(program):
+    """Yields the port of Azurite, Microsoft's emulator of Azure's blob storage."""
+    (port,) = _free_ports(1)
+    command = [program, f"--blobPort={port}", "--disableTelemetry", "--inMemoryPersistence", "-s"]
+    account = f"dummy:{SECRETS['AZURE_STORAGE_ACCOUNT_KEY']}"
+    return _serving(command, {"PATH": os.environ["PATH"], "AZURITE_ACCOUNTS": account}, port)
+
+
+def _free_ports(count):
+    with contextlib.ExitStack() as stack:
+        probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [probe.getsockname()[1] for probe in probes]
+
+
+@contextlib.contextmanager
+def _serving(command, env, port):
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        subprocess.Popen(command, cwd=folder, env=env, **quiet) as server,
+    ):
+        try:
+            while server.poll() is None:
+                with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+                    break
+                time.sleep(0.2)
+            yield port
+        finally:
+            server.kill()
 
 
 @dataclass
@@ -136,6 +153,18 @@ class Proxy(http.server.ThreadingHTTPServer):
         session = boto3.Session(key, secret, region_name="us-east-1")
         session.client("s3", endpoint_url=endpoint).create_bucket(Bucket=name)
         return f"s3://{name}"
+
+    def new_container(self):
+        """On Azurite. obstore cannot make one, so the request is signed here."""
+        name, date = f"container-{secrets.token_hex(4)}", email.utils.formatdate(usegmt=True)
+        headers = {"x-ms-date": date, "x-ms-version": "2023-11-03"}
+        lines = ["PUT", *[""] * 11, *(":".join(header) for header in headers.items())]
+        text = "\n".join([*lines, f"/dummy/dummy/{name}", "restype:container"]).encode()
+        digest = hmac.digest(base64.b64decode(SECRETS["AZURE_STORAGE_ACCOUNT_KEY"]), text, "sha256")
+        headers["Authorization"] = f"SharedKey dummy:{base64.b64encode(digest).decode()}"
+        answer, body = self.forward("PUT", f"/dummy/{name}?restype=container", b"", headers)
+        assert answer.status == 201, body
+        return f"az://{name}"
 
     def forward(self, *request):
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.upstream, 60)) as link:

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.launch.conftest import LAUNCH
+
 PRELUDE = """
 import atexit, json, os, signal, subprocess, sys, time, torch
 from isotrain import Layout
@@ -80,6 +82,17 @@ def test_a_failure_prints_one_traceback_that_of_its_cause(work):
         r"(    .*\n)+ValueError: \[bold\]bad row\n",
         job.err,
     )
+
+
+def test_a_failure_is_reported_when_the_disk_of_tmpdir_is_full(work):
+    disk = work.folder / "disk"
+    disk.mkdir()
+    mounted = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=64k tmpfs disk && "$@"', "sh"]
+    if not hasattr(os, "memfd_create") or work.start(*mounted, "true").process.wait(60):
+        pytest.skip("needs a mount namespace and memfd_create")
+    work.script("open('disk/all', 'wb', 0).write(bytes(2**20)); raise ValueError('x' * 9000)")
+    job = work.start(*mounted, *LAUNCH, "train.py", TMPDIR=disk).ends_with(1)
+    assert job.err.count("Traceback") == 1 and job.err.endswith("x" * 9000 + "\n")
 
 
 def test_restarts_follow_a_kill_a_freeze_and_an_early_exit_until_none_is_left(work):

@@ -154,7 +154,9 @@ class Upload:
     def write(self, data: bytes | memoryview) -> None:
         if not observer.current().is_trial:
             with self._bucket._asking(self._key, may_be_absent=False):
-                self._writer.write(data)
+                # obstore would send all parts of one write at once.
+                for at in range(0, len(data), _PART_BYTES):
+                    self._writer.write(data[at : at + _PART_BYTES])
 
     def close(self) -> None:
         if observer.current().is_trial:

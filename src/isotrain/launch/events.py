@@ -7,7 +7,7 @@ import fcntl
 import json
 import os
 import tempfile
-from typing import Any
+from typing import IO, Any
 
 
 def record(descriptor: int, event: str, **facts: Any) -> None:
@@ -19,7 +19,11 @@ class EventLog:
     """The agent's end."""
 
     def __init__(self) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        # In memory where Python can, since a full disk is among the failures to report.
+        if hasattr(os, "memfd_create"):
+            self._file: IO[bytes] = os.fdopen(os.memfd_create("isotrain-events"), "rb")
+        else:
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115
         self.descriptor = self._file.fileno()
         fcntl.fcntl(self.descriptor, fcntl.F_SETFL, os.O_APPEND)
         self._offset = 0
