@@ -45,6 +45,6 @@ def measure(engine, name, steps):
 
 if __name__ == "__main__":
     os.environ["ISOTRAIN_COMPARE_EVERY"] = "1"
-    for name, steps in (("gpt2-nano", 200), ("gpt2-small", 9)):
+    for name, steps in (("gpt2-nano", 200), ("gpt2-small", 5)):
         with Engine("zero=1") as engine:
             measure(engine, name, steps)

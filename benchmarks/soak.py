@@ -1,4 +1,4 @@
-"""Train a small model for long, on batches of many shapes and with saves, and look for growth.
+"""Train a tiny model for long, on batches of many shapes and with saves, and look for growth.
 
 python benchmarks/soak.py [--steps 5000] [LAYOUT ...]
 
@@ -19,28 +19,49 @@ import time
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
+from torch import nn
 from torch.utils.data import DataLoader
 
-from isotrain import Engine, models
+from isotrain import Engine
+from isotrain.nn import MoE
 
-LAYOUTS = ("zero=3", "tp=2", "cp=2", "pp=2,micro=2", "ep=2")
-PARTS, SAVE_EVERY = 5, 100
+PARTS, SAVE_EVERY, WIDTH = 5, 100, 8
+
+
+class Attention(nn.Linear):
+    def forward(self, x):
+        x = super().forward(x).unsqueeze(1)
+        return F.scaled_dot_product_attention(x, x, x, is_causal=True).squeeze(1)
+
+
+class Experts(MoE):
+    def forward(self, x):
+        return super().forward(x)[0]
+
+
+# The fewest blocks that give each layout its work.
+BLOCKS = {
+    "zero=3": lambda: [nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)],
+    "tp=2": lambda: [nn.Sequential(nn.Linear(WIDTH, 16), nn.GELU(), nn.Linear(16, WIDTH))],
+    "cp=2": lambda: [Attention(WIDTH, WIDTH)],
+    "pp=2,micro=2": lambda: [nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)],
+    "ep=2": lambda: [Experts(WIDTH, 16, experts=2, top_k=1)],
+}
 
 
 def soak(layout, steps, folder):
     engine, rng = Engine(layout), random.Random(0)
     torch.manual_seed(0)
-    model = models.build("moe-nano" if "ep=" in layout else "gpt2-nano", depth=2, context=40)
+    model = nn.Sequential(*BLOCKS[layout]())
     shapes = [[rng.randrange(8, 41)] * rng.randrange(4, 9) for _ in range(steps // PARTS)]
-    loader = DataLoader(
-        [torch.arange(length) * 7 % 67 for length in range(41)], batch_sampler=shapes
-    )
+    loader = DataLoader([torch.randn(length, WIDTH) for length in range(41)], batch_sampler=shapes)
     model, optimizer, loader = engine.prepare(model, torch.optim.AdamW(model.parameters()), loader)
     for _ in range(PARTS):
         times = []
-        for tokens in loader:
+        for batch in loader:
             began = time.thread_time()
-            engine.forward_backward(lambda x: model(input_ids=x, labels=x).loss, tokens)
+            engine.forward_backward(lambda x: F.mse_loss(model(x), x.cos()), batch)
             optimizer.step()
             optimizer.zero_grad()
             times.append(time.thread_time() - began)
@@ -59,7 +80,7 @@ def soak(layout, steps, folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("layouts", nargs="*", default=LAYOUTS)
+    parser.add_argument("layouts", nargs="*", default=BLOCKS)
     parser.add_argument("--steps", type=int, default=5000)
     parser.add_argument("--folder", help=argparse.SUPPRESS)
     options = parser.parse_args()

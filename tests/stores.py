@@ -145,7 +145,7 @@ class Proxy(http.server.ThreadingHTTPServer):
         """Clients get killed."""
 
     def new_bucket(self):
-        name = f"bucket-{secrets.token_hex(4)}"
+        name = f"bucket{secrets.token_hex(4)}"  # The GCS client escapes a hyphen, and moto minds.
         import boto3  # Slow, and conftest imports this module.
 
         key, secret, _ = SECRETS.values()
