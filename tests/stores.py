@@ -189,6 +189,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         proxy.requests.append(request := Request(self.command, self.path))
         request.fault = fault = proxy.spoil(request)
         whole = self.command, self.path, body, dict(self.headers)
+        # The GCS client has no token here, and moto lets nobody read without one.
+        if "Authorization" not in self.headers:
+            whole[-1]["Authorization"] = "Bearer dummy"
         if fault == "late":
             proxy._late.append(whole)
             fault = 400
