@@ -145,7 +145,7 @@ class Proxy(http.server.ThreadingHTTPServer):
         """Clients get killed."""
 
     def new_bucket(self):
-        name = f"bucket{secrets.token_hex(4)}"  # The GCS client escapes a hyphen, and moto minds.
+        name = f"bucket-{secrets.token_hex(4)}"
         import boto3  # Slow, and conftest imports this module.
 
         key, secret, _ = SECRETS.values()
@@ -189,9 +189,6 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         proxy.requests.append(request := Request(self.command, self.path))
         request.fault = fault = proxy.spoil(request)
         whole = self.command, self.path, body, dict(self.headers)
-        # The GCS client has no token here, and moto lets nobody read without one.
-        if "Authorization" not in self.headers:
-            whole[-1]["Authorization"] = "Bearer dummy"
         if fault == "late":
             proxy._late.append(whole)
             fault = 400

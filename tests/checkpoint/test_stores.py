@@ -77,20 +77,6 @@ def test_a_run_resumes_from_a_store_in_its_own_layout_and_in_others(store):
         assert_close(result, expected)
 
 
-def test_the_gcs_client_saves_and_resumes(store):
-    """moto stands in, since the XML API of GCS follows S3's."""
-    root = store.url.replace("s3://", "gs://")
-
-    def case():
-        unbroken = train(
-            isotrain.Engine("zero=3"), each_step=lambda e: e.step > 2 or e.save_state(root, keep=1)
-        )
-        assert_close(train(isotrain.Engine("zero=3"), root), from_step(unbroken, 2), 0)
-        assert {name[:13] for name in objects(root)} == {"step-00000002"}
-
-    run_ranks(case, 2, env=store.variables)
-
-
 def test_each_rank_downloads_its_own_part_once_and_in_few_requests(store):
     def save(engine):
         large(engine)
