@@ -158,6 +158,9 @@ class Reducer:
                 graph = walk(roots)
                 arrivals = self._arrivals(graph, inputs)
                 hooks, unit_order = unsharder.register_backward_hooks(graph.nodes)
+                if (factor := self.leaf_factor) != 1:
+                    others = (x for _, x in graph.leaves if self._store.record_of(x) is None)
+                    hooks += [leaf.register_hook(lambda g: g * factor) for leaf in others]
                 writers = [] if inputs else self._direct_writers(graph)
                 sharers = [] if inputs else self._sharers(graph)
                 undo.callback(self._end_pass, hooks, writers, sharers)
