@@ -7,6 +7,7 @@ batch and gives this rank's loss.
 import os
 import resource
 import sys
+import tempfile
 import time
 from multiprocessing.connection import Client
 
@@ -179,6 +180,30 @@ def torch_pp(model, batches):
     return step
 
 
+def train_with_trainer(model, batches, answer):
+    """One script for both launchers. The Trainer owns the loop, so a callback awaits each turn."""
+    from transformers import Trainer, TrainerCallback, TrainingArguments, default_data_collator
+
+    class TakingTurns(TrainerCallback):
+        def on_train_begin(self, *_, **__):
+            answer(None)
+            self.started = time.perf_counter()
+
+        def on_log(self, args, state, control, logs, **_):
+            if "loss" in logs:
+                turn = time.perf_counter() - self.started, [logs["loss"]]
+                control.should_training_stop = not answer(turn)
+                self.started = time.perf_counter()
+
+    usual = {"use_cpu": not CUDA, "learning_rate": RATE, "lr_scheduler_type": "constant"}
+    usual |= {"logging_steps": 1, "save_strategy": "no", "num_train_epochs": 1}
+    with tempfile.TemporaryDirectory() as folder:
+        args = TrainingArguments(folder, **usual, train_sampling_strategy="sequential")
+        args.per_device_train_batch_size = batches.size(1) // args.world_size
+        rows = [{"input_ids": ids, "labels": ids} for ids in batches.flatten(0, 1)]
+        Trainer(model, args, default_data_collator, rows, callbacks=[TakingTurns()]).train()
+
+
 @torch.no_grad()
 def gemm_rate():
     """The best rate of a large matrix product, in operations a second, with all ranks busy."""
@@ -214,16 +239,25 @@ def main(contender, workload_name, steps, address):
     model = workload.model().train()
     operations = workload.operations(model)
     batches = torch.randint(model.config.vocab_size, (int(steps), workload.rows, workload.length))
-    step = globals()[contender](model, batches)
-    requests = {
-        "steps": lambda: timed(lambda: [step() for _ in range(workload.steps_a_turn)]),
-        "limit": lambda: operations / RANKS / gemm_rate(),
-        "peak": peak_bytes,
-    }
-    with Client(address) as driver:
-        while request := driver.recv():
+    step = None if contender == "trainer" else globals()[contender](model, batches)
+    requests = {"limit": lambda: operations / RANKS / gemm_rate(), "peak": peak_bytes}
+
+    def answer(turn):
+        """Send the last turn's result, and wait. Returns whether another turn is asked for."""
+        if turn is not None:
+            driver.send(turn)
+        while (request := driver.recv()) in requests:
             driver.send(requests[request]())
-    if dist.is_initialized() and contender != "isotrain":
+        return request == "steps"
+
+    with Client(address) as driver:
+        if step is None:
+            train_with_trainer(model, batches, answer)
+        else:
+            turn = None
+            while answer(turn):
+                turn = timed(lambda: [step() for _ in range(workload.steps_a_turn)])
+    if dist.is_initialized() and "ISOTRAIN_LAYOUT" not in os.environ:
         dist.destroy_process_group()
 
 

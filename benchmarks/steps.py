@@ -28,6 +28,7 @@ PEERS = {
     "ddp": "tuned DDP",
     "fsdp2": "FSDP2",
     "deepspeed": "DeepSpeed ZeRO-3",
+    "trainer": "Trainer under torchrun",
     "torch_tp": "torch TP",
     "torch_pp": "torch 1F1B",
 }
@@ -35,6 +36,7 @@ PEERS = {
 RACES = {
     "finetune": [("finetune", name) for name in ("dp=2", "accelerate", "ddp")],
     "finetune-zero3": [("finetune", name) for name in ("zero=3", "fsdp2", "deepspeed")],
+    "finetune-trainer": [("finetune", name) for name in ("dp=2 --with transformers", "trainer")],
     "small": [("small", name) for name in ("dp=2", "accelerate", "ddp")],
     "small-zero3": [("small", name) for name in ("zero=3", "fsdp2", "deepspeed")],
     "small-tp": [("small", name) for name in ("tp=2", "torch_tp")],
@@ -71,9 +73,10 @@ class Contender:
             launcher.append(f"--nproc-per-node={RANKS}")
             environment["OMP_NUM_THREADS"] = str(max(os.cpu_count() // RANKS, 1))
         else:
-            launcher = ["isotrain", "launch", f"-n{RANKS}", f"--layout={self.name}"]
+            launcher = ["isotrain", "launch", f"-n{RANKS}", "--layout", *self.name.split()]
         script = Path(__file__).with_name("contenders.py")
-        function = self.name if self.name in PEERS else "isotrain"
+        ours = "trainer" if "--with" in self.name else "isotrain"
+        function = self.name if self.name in PEERS else ours
         command = [sys.executable, "-m", *launcher, script, function, self.workload, str(steps)]
         with self.log.open("w") as log:
             self.process = subprocess.Popen(

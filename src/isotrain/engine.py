@@ -120,7 +120,7 @@ class Engine:
         self._own_loaders: WeakKeyDictionary[PreparedLoader, None] = WeakKeyDictionary()
         self._registered: list[Stateful] = []
         self._plan: Plan | None = None
-        self._is_closed = False
+        self.is_closed = False
         with without_modes():
             self._job = join(_first(timeout, self.config.timeout), cpu or self.config.cpu)
             self._job.users.add(self)
@@ -178,9 +178,9 @@ class Engine:
         self._close(together=kind is None)
 
     def _close(self, together: bool) -> None:
-        if self._is_closed:
+        if self.is_closed:
             return
-        self._is_closed = True
+        self.is_closed = True
         self._step.close()
         with without_modes(), ExitStack() as stack:
             stack.callback(self._job.release if together else self._job.users.discard, self)
@@ -194,7 +194,7 @@ class Engine:
 
     @property
     def _open(self) -> Step:
-        if self._is_closed:
+        if self.is_closed:
             raise IsotrainError("This Engine is closed. Make a new one.")
         return self._step
 

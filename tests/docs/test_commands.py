@@ -19,6 +19,7 @@ from tests.formats.helpers import tiny_llama, to
 NOT_RUN = {
     r"make ": "it builds a virtual environment, and then takes minutes",
     r"isotrain launch .*--hosts ": "it needs other hosts",
+    r"isotrain (launch|verify) .*examples/(trainer_script|lightning)": "tests/integrations does",
     r"mpirun ": "it needs MPI, and one line other hosts; tests/launch runs both kinds of MPI",
     r"srun ": "it needs a SLURM cluster",
 }

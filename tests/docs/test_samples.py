@@ -55,6 +55,12 @@ def a_config(text, folder):
     assert report["settings"]["launch"] == {"processes": 8} and not report["without_effect"]
 
 
+@checks("lightning", "+trainer")
+def lines_of_the_example(text, _):
+    example = (ROOT / "examples/lightning_module.py").read_text().splitlines()
+    assert {line[1:] for line in text.splitlines()} <= set(example)
+
+
 @checks("recipes", "notes.txt")
 def a_recipe(text, folder):
     (folder / "mine.yaml").write_text(text)

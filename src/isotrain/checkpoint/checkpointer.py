@@ -6,7 +6,7 @@ import os
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -20,7 +20,7 @@ from isotrain.checkpoint.claims import Claim, living_rival
 from isotrain.checkpoint.parts import is_whole_here, trained
 from isotrain.checkpoint.preemption import EXIT_STATUS, Preemption
 from isotrain.checkpoint.restore import Restore
-from isotrain.checkpoint.run import Registered, Run
+from isotrain.checkpoint.run import GENERATORS, Registered, Run
 from isotrain.checkpoint.snapshot import Snapshot, sample
 from isotrain.checkpoint.source import Found, find, sharded_tensors
 from isotrain.errors import InputError, IsotrainError, IsotrainWarning, WarnOnce
@@ -97,6 +97,31 @@ class Checkpointer:
         entries, count = self._run.registered, len(self._run.registered)
         yield
         entries[count:] = [entry for entry in entries[count:] if entry.kind != kind]
+
+    @contextmanager
+    def covering(
+        self, models: Collection[object], optimizers: Collection[object]
+    ) -> Iterator[None]:
+        """Inside, only these modules and optimizers are covered, and no loader or scheduler.
+
+        That is for a front end, which saves those itself.
+        """
+        whole = self._run
+        self._run = Run(
+            self._mesh,
+            [each for each in whole.models if each.module in models],
+            [each for each in whole.optimizers if each.optimizer in optimizers],
+            [each for each in whole.registered if each.kind not in ("loader", "scheduler")],
+        )
+        try:
+            yield
+        finally:
+            self._run = whole
+
+    def small_objects(self) -> dict[str, Stateful]:
+        """By name, what a run has of its own: the random number generators, and the loss scale."""
+        kinds = ("random", "precision", GENERATORS)
+        return {name: e.object for name, e in self._run.objects().items() if e.kind in kinds}
 
     def save(
         self, root: Location, step: int, keep: int | None = None, blocking: bool = True

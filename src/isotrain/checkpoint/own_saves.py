@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from isotrain.checkpoint import adapters, pretrained
 from isotrain.checkpoint.agreement import together
 from isotrain.checkpoint.provenance import stand_ins
+from isotrain.nn.replacement import restore_forward
 from isotrain.runtime.mesh import Mesh
 from isotrain.sharding.wrapper import Wrapper
 from isotrain.torch_internals import own_buffers, own_parameters, without_modes
@@ -53,7 +54,7 @@ def _gathering(save: Callable[..., Any], mesh: Mesh) -> Callable[..., Any]:
                     given = {"is_main_process": main, "state_dict": tensors | shown}
                     results.append(save(module, *args, **(options | given)))
                 elif main:
-                    with showing(module, shown):
+                    with showing(module, shown), _as_plain(module):
                         results.append(save(module, *args, **options))
 
             together(mesh.host_world, save.__name__, write)
@@ -90,6 +91,23 @@ def showing(module: nn.Module, state: Mapping[str, Tensor]) -> Iterator[None]:
         for table in (own(m) for m in module.modules() for own in (own_parameters, own_buffers)):
             stack.callback(table.update, dict(table))
             table.update({name: shown[id(t)] for name, t in table.items() if id(t) in shown})
+        yield
+
+
+@contextmanager
+def _as_plain(module: nn.Module) -> Iterator[None]:
+    """Inside, one rank can run it on the host, as sentence-transformers does for a model card."""
+    on_host = functools.cache(lambda t: nn.Parameter(t.detach().cpu(), requires_grad=False))
+    is_complete = not any(p.is_meta for p in module.parameters())
+    with ExitStack() as stack:
+        for each in module.modules() if is_complete else ():
+            stack.callback(vars(each).update, dict(vars(each)))
+            restore_forward(each)
+            for table in (own_parameters(each), own_buffers(each)):
+                stack.callback(table.update, dict(table))
+                table.update(
+                    {n: on_host(t) for n, t in table.items() if t is not None and not t.is_cpu}
+                )
         yield
 
 

@@ -52,6 +52,8 @@ def command(
     config: Annotated[Path | None, _option(
         "--config", "--config-file",
         text="A config of isotrain, Accelerate, DeepSpeed or Colossal-AI.")] = None,
+    front_end: Annotated[str | None, _option(
+        "--with", text="transformers: run the script's Trainer in the layout.")] = None,
     compiled: Annotated[bool, _option("--compile", text="Compile the model's blocks.")] = False,
     module: Annotated[bool, _option("-m", "--module", text="SCRIPT is a module.")] = False,
     no_python: Annotated[bool, _option("--no-python", text="SCRIPT is an executable.")] = False,
@@ -111,13 +113,16 @@ def command(
     """Start a job, on one host or many."""
     from isotrain import config as configs
     from isotrain.config import deepspeed
+    from isotrain.integrations.script import command_with
     from isotrain.launch import JobFailed, launch, tuning
+    from isotrain.launch.start import way_to_start
     from isotrain.runtime import host
 
     _exclusive({"--config": config, "--deepspeed-config-file": deepspeed_file})
     _exclusive({"-n": processes, "--num-processes": total})
     _exclusive({"--rendezvous": rendezvous, "--main-process-ip": address})
     _exclusive({"-m": module, "--no-python": no_python})
+    _exclusive({"--with": front_end, "--no-python": no_python})
     _exclusive({"--cpu": cpu, "--multi-gpu": multi_gpu})
     _exclusive({"--use-deepspeed": use_deepspeed, "--use-fsdp": use_fsdp})
     _exclusive({"--standalone": standalone, "--hosts": hosts != "1" and hosts})
@@ -177,9 +182,11 @@ def command(
 
     sharding = _sharding(zero_stage, strategy, offload)
     default_stage = 3 if use_fsdp else 2 if use_deepspeed and not deepspeed_file else None
+    words = ["-m", *script] if module else script
+    start = way_to_start(words, "program" if no_python else "spawn" if no_fork else "fork")
     try:
         launch(
-            ["-m", *script] if module else script,
+            words if front_end is None else command_with(front_end, words),
             processes,
             layout=_layout(layout, settings, sharding, default_stage),
             precision=precision,
@@ -188,7 +195,7 @@ def command(
             max_restarts=max_restarts,
             grace=grace,
             hosts=place,
-            start="program" if no_python else "spawn" if no_fork else "fork",
+            start=start,
         )
     except JobFailed as failure:
         print(f"error: {failure}", file=sys.stderr)

@@ -19,6 +19,8 @@ def command(
     processes: Annotated[int | None, typer.Option(
         "-n", help="Ranks of the layout's run.", show_default="as for launch")] = None,
     layout: Annotated[str | None, typer.Option(help="Such as dp=2,tp=2,zero=1.")] = None,
+    front_end: Annotated[str | None, typer.Option(
+        "--with", help="transformers: as for launch.")] = None,
     steps: Annotated[int, typer.Option(help="The optimizer steps to compare.")] = 3,
     precision: Annotated[str | None, typer.Option(help="For both runs.")] = None,
     config: Annotated[Path | None, typer.Option(help="A config file, as for launch.")] = None,
@@ -37,6 +39,7 @@ def command(
         layout=layout,
         precision=precision,
         config=config,
+        front_end=front_end,
         steps=steps,
         tolerance=tolerance,
         announce=lambda what: print(f"{what} ...", file=sys.stderr),

@@ -60,7 +60,7 @@ def staged_folder(destination: Path, *, replace: bool) -> Iterator[tuple[Path, l
         yield staging, sent
         if not replace and set(files.children(destination)) - set(sent):
             raise FileExistsError("something else has filled it meanwhile.")
-        if staging != hidden or not _swap(staging, destination):
+        if staging != hidden or not swap_in(staging, destination):
             if destination.is_file():
                 destination.unlink()
             old = set(files.files_under(destination)) - set(sent)
@@ -72,7 +72,7 @@ def staged_folder(destination: Path, *, replace: bool) -> Iterator[tuple[Path, l
         shutil.rmtree(staging, ignore_errors=True)
 
 
-def _swap(staging: Path, destination: Path) -> bool:
+def swap_in(staging: Path, destination: Path) -> bool:
     """Put one folder in the place of another, unless folders cannot be renamed."""
     if not is_occupied(destination):
         return files.try_rename(staging, destination)

@@ -32,6 +32,7 @@ from isotrain.parallel.global_blocks import GlobalBare, in_local_view
 from isotrain.parallel.huggingface import drop_hub_kernels, without_cache
 from isotrain.parallel.intercept import Forward, intercept
 from isotrain.parallel.model import ParallelModel, ParameterSwap
+from isotrain.parallel.parts import OwnPass, parts_around
 from isotrain.parallel.pipeline.block import StagedBlock
 from isotrain.parallel.pipeline.stages import Stages
 from isotrain.parallel.quantized import place_quantized
@@ -109,6 +110,9 @@ class Parallelism:
             outside += [module for module in stages.outside if module in inside]
             outer = ParameterSwap(outside, self.store, show=self.pipeline is None)
             prepared.outer = outer if outer.is_needed else None
+        if self.step.view is not None:
+            for part in parts_around(model, blocks):
+                intercept(part, OwnPass(prepared, part, self.step))
         changes_blocks = compiles or layout.recompute != "none"
         if (
             self.store

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 from collections.abc import Iterable
 from contextlib import nullcontext
@@ -90,12 +91,13 @@ class ParallelModel:
         self.outer: ParameterSwap | None = None
         self.tensor: TensorParallel | None = None
         self.plan: Any = None
-        parameters = inspect.signature(module.forward).parameters
-        takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-        config = getattr(module, "config", None)
-        configs = config, getattr(config, "text_config", None)
-        caches = any(getattr(each, "use_cache", None) is not None for each in configs)
-        self._takes_use_cache = caches and (takes_any or "use_cache" in parameters)
+        self.takes_use_cache = _takes_use_cache(module)
+
+    def for_part(self, module: nn.Module) -> ParallelModel:
+        """For a forward pass that begins at one of its modules."""
+        part = copy.copy(self)
+        part.module, part.takes_use_cache = module, _takes_use_cache(module)
+        return part
 
     def tensors(self) -> dict[str, Tensor]:
         entries = self.module.state_dict(keep_vars=True)
@@ -150,6 +152,15 @@ class ParallelModel:
         # A cache would hold on to split tensors, and make each compiled block a graph of its own.
         hinders = layout.model_ranks > 1 or self._compiles
         unwanted = hinders and torch.is_grad_enabled() and "use_cache" not in kwargs
-        if self._takes_use_cache and (repeats or unwanted or layout.pp > 1):
+        if self.takes_use_cache and (repeats or unwanted or layout.pp > 1):
             return {**kwargs, "use_cache": False}
         return kwargs
+
+
+def _takes_use_cache(module: nn.Module) -> bool:
+    parameters = inspect.signature(module.forward).parameters
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    config = getattr(module, "config", None)
+    configs = config, getattr(config, "text_config", None)
+    caches = any(getattr(each, "use_cache", None) is not None for each in configs)
+    return caches and (takes_any or "use_cache" in parameters)

@@ -14,6 +14,7 @@ from collections import Counter
 from collections.abc import Sequence
 from datetime import timedelta
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -27,6 +28,7 @@ from isotrain.runtime.rollcall import RollCall, Rounds
 from isotrain.runtime.watchdog import Peer, Watchdog
 from isotrain.torch_internals import backward_on_this_thread
 
+T = TypeVar("T")
 Partition = tuple[tuple[int, ...], ...]
 
 # Ranks start at different times, however short a wait the user allows once they run.
@@ -100,16 +102,16 @@ class Job:
         if key not in self._groups:
             # The watchdog cannot see a wait in the store, and rank 0, which may be serving the
             # store, must not exit while others need it.
-            self._barrier()
+            self.barrier()
             self._groups[key] = self._new_group(key[0], host, self.timeout)
-            self._barrier()
+            self.barrier()
         return self._groups[key]
 
     def set_timeout(self, timeout: float) -> None:
         """Groups made from now on wait this long for a live rank. Every rank calls it."""
         if timeout != self.timeout and self.watchdog is not None:
             self.watchdog.timeout = timeout
-            self._barrier()
+            self.barrier()
             self._everyone = self._new_control_group(timeout)
         self.timeout = timeout
 
@@ -208,9 +210,14 @@ class Job:
         group, _ = dist.new_subgroups_by_enumeration(partition, timedelta(seconds=timeout), backend)
         return group
 
-    def _barrier(self) -> None:
+    def barrier(self) -> None:
+        """Wait for every rank, on the host."""
         if self._is_real:
             self._everyone.barrier()
+
+    def gather_objects(self, value: T) -> list[T]:
+        """Each rank's value, through the host."""
+        return self._everyone.gather_objects(value) if self._is_real else [value]
 
     def _gpu_index(self, member: Membership) -> int:
         count = torch.accelerator.device_count()

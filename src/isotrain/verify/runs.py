@@ -11,6 +11,7 @@ from pathlib import Path
 from isotrain import config as configs
 from isotrain import environment
 from isotrain.errors import InputError, IsotrainError
+from isotrain.integrations.script import command_with
 from isotrain.launch import JobFailed, launch
 from isotrain.launch.hosts import Hosts
 from isotrain.launch.start import process_count, way_to_start
@@ -31,6 +32,7 @@ def verify(
     layout: str | None = None,
     precision: str | None = None,
     config: Path | None = None,
+    front_end: str | None = None,
     steps: int = 3,
     tolerance: float | None = None,
     announce: Callable[[str], None] = lambda what: None,
@@ -41,6 +43,7 @@ def verify(
     if tolerance is not None and not 0 < tolerance < math.inf:
         raise InputError(f"--tolerance {tolerance:g} is not valid: give a number above 0.")
     start = way_to_start(list(command), "fork")
+    command = command if front_end is None else command_with(front_end, list(command))
     settings = configs.load(config or environment.setting("config"))
     chosen = Layout.parse(layout or environment.setting("layout") or settings.layout or Layout())
     processes = process_count(processes, settings.launch, chosen, Hosts(), environment.snapshot())
@@ -101,7 +104,8 @@ def _refuse_if_idle(reference: dict[journal.Key, journal.Entry]) -> None:
     if "engine" not in kinds:
         raise InputError(
             "The script made no Engine, so there is nothing to compare. verify takes a script "
-            "that uses isotrain.Engine, Trainer or isotrain.accelerate."
+            "that uses isotrain.Engine, Trainer or isotrain.accelerate. For transformers' Trainer, "
+            "add --with transformers."
         )
     if "weight" not in kinds:
         raise InputError(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import math
 from collections.abc import Callable
@@ -10,7 +11,6 @@ from typing import Any, Protocol
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.checkpoint import CheckpointFunction
 
 from isotrain.batch import batch_norm
 from isotrain.batch.formula import Partial
@@ -19,6 +19,7 @@ from isotrain.batch.global_view.gradients import Gradients
 from isotrain.batch.global_view.propagation import GlobalPropagator, RowNumbers
 from isotrain.batch.mode import Args, Kwargs, Route, Routes, RowMode, without_row_tracking
 from isotrain.batch.routes import READS, RECURRENT
+from isotrain.batch.rules.functions import by_row, row_arguments
 from isotrain.batch.states import Shard, Unknown, set_state, state_of, with_state_of
 from isotrain.batch.tracker import RowTracker
 from isotrain.errors import IsotrainError
@@ -26,7 +27,14 @@ from isotrain.nn.functional import batch_counts
 from isotrain.pytree import replaced_in, tensors_in
 from isotrain.rng import operations
 from isotrain.runtime.lines import user_site
-from isotrain.sharding.wrapper import OWN, Function, on_plain_tensors, operation_name
+from isotrain.sharding.wrapper import (
+    OWN,
+    Function,
+    Nesting,
+    Wrapper,
+    on_plain_tensors,
+    operation_name,
+)
 from isotrain.torch_internals import in_backward, in_recomputation
 
 # From the global shape and the call's other arguments.
@@ -99,6 +107,12 @@ class GlobalRoutes(Routes):
         return None if name.startswith("new_") or name == "new" else self.follow
 
     def _run_backward(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
+        if self.gradients.in_hook:
+            raise IsotrainError(
+                f"{user_site()} starts a backward pass inside a gradient's hook, as gradient "
+                "caching does, which would count it on every rank. Use the loss without the cache, "
+                "and save memory with more ranks or recompute=full."
+            )
         if in_backward() or self._tracker.mesh.phase.in_backward_call:
             # Also a reentrant checkpoint's, inside the pass that the Engine runs.
             return self._draws.looking_inside(func)(*args, **kwargs)
@@ -113,8 +127,7 @@ class GlobalRoutes(Routes):
         return None
 
     def custom_function(self, kind: type, apply: Function, args: Args, kwargs: Kwargs) -> Any:
-        is_known = kind.__module__.startswith("isotrain.") or kind is CheckpointFunction
-        if is_known or self.is_dormant() or not self._tracker.is_active:
+        if self.is_dormant() or not self._tracker.is_active:
             return apply(*args, **kwargs)
         if kind.__name__ == "BackwardHookFunction":
             if self._tracker.divides_batch:
@@ -125,12 +138,10 @@ class GlobalRoutes(Routes):
                 )
             results = apply(*args, **kwargs)
             return tuple(map(with_state_of, args, results))
-
-        def call(*args: Any, **kwargs: Any) -> Any:
-            return apply(*args, **kwargs)
-
-        call.__name__ = kind.__name__
+        call = as_operation(kind, apply, places := row_arguments(kind, args))
         with without_row_tracking():
+            if places:
+                return self.follow(call, args, kwargs, rule=functools.partial(by_row, places))
             return self.gradients.custom_function(call, args, kwargs)
 
     # What the loop reads.
@@ -279,3 +290,23 @@ class GlobalRoutes(Routes):
     def _batch_counts(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
         """The counts are the global batch's already."""
         return torch.zeros_like(args[0]), args[0].clone()
+
+
+def has_stages(args: Args) -> bool:
+    return any(isinstance(x, Wrapper) and x.depth == Nesting.STAGED for x in args)
+
+
+def as_operation(kind: type, apply: Function, places: list[int]) -> Function:
+    """A custom autograd function as one operation, which a pipeline runs on one stage."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return apply(*args, **kwargs)
+
+    def operation(*args: Any, **kwargs: Any) -> Any:
+        is_staged = has_stages(args) and not kwargs
+        return on_plain_tensors(call, *args) if is_staged else call(*args, **kwargs)
+
+    call.__name__ = operation.__name__ = kind.__name__
+    # For the stages that infer the shapes of its results.
+    vars(call)["custom_function"] = kind, places
+    return operation

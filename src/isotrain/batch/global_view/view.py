@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -12,14 +13,16 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import CheckpointFunction
 
 from isotrain import pytree
 from isotrain.batch.formula import Partial, evaluate, formula_of
 from isotrain.batch.global_view.redistribute import is_replicated
-from isotrain.batch.global_view.routes import GlobalRoutes, Stepping
+from isotrain.batch.global_view.routes import GlobalRoutes, Stepping, as_operation, has_stages
 from isotrain.batch.loss import Loss
 from isotrain.batch.mode import Args, Kwargs, current_routes, without_row_tracking
 from isotrain.batch.routes import LocalRoutes
+from isotrain.batch.rules.functions import by_row, row_arguments
 from isotrain.batch.splitting import Loaded, most_parts
 from isotrain.batch.states import REPLICATED, Positional, Shard, batch_of, set_state, state_of
 from isotrain.batch.tracker import RowTracker
@@ -45,6 +48,7 @@ class GlobalView:
         self.propagator, self.rows = self.routes.propagator, self.routes.rows
         _open.add(token := object())
         intercept_custom_functions(_custom_function)
+        _keep_metrics_whole()
         # Whether the latest batch has several samples, and no tensor that could be sharded.
         self._is_unsplit = False
         self.close = weakref.finalize(self, _close, token)
@@ -144,6 +148,7 @@ class GlobalView:
 
     def run_model(self, model: nn.Module, run: Call, args: Args, kwargs: Kwargs) -> Any:
         phase, layout = self._mesh.phase, self._mesh.layout
+        _keep_metrics_whole()
         if not self.is_on:
             return run(*args, **kwargs)
         if not self.tracker.is_active:
@@ -276,9 +281,32 @@ def _marked(x: Tensor) -> Tensor:
 
 
 def _custom_function(kind: type, apply: Function, args: Args, kwargs: Kwargs) -> Any:
-    if isinstance(routes := current_routes(), GlobalRoutes):
+    routes = current_routes()
+    if kind.__module__.startswith("isotrain.") or kind is CheckpointFunction:
+        return apply(*args, **kwargs)
+    if isinstance(routes, GlobalRoutes):
         return routes.custom_function(kind, apply, args, kwargs)
+    places, is_torchs = row_arguments(kind, args), kind.__module__.startswith("torch.")
+    # A model under `pp` or `micro`, which runs in the local view.
+    if routes is not None and (places or has_stages(args)) and not is_torchs:
+        with without_row_tracking():
+            operation = as_operation(kind, apply, places)
+            return routes.follow(operation, args, kwargs, rule=functools.partial(by_row, places))
     return apply(*args, **kwargs)
+
+
+def _keep_metrics_whole() -> None:
+    """torchmetrics adds its state up over the ranks, each of which has seen every row here."""
+    metric = getattr(sys.modules.get("torchmetrics.metric"), "Metric", None)
+    if metric is None or hasattr(sync := metric.sync, "__wrapped__"):
+        return
+
+    @functools.wraps(sync)
+    def unless_global(*args: Any, **kwargs: Any) -> None:
+        if not _open:
+            sync(*args, **kwargs)
+
+    metric.sync = unless_global
 
 
 def _close(token: object) -> None:

@@ -120,12 +120,14 @@ class ParallelOptimizer:
 
     def calls_closure(self) -> bool:
         """Whether a closure goes to the optimizer, which calls it many times, or runs before it."""
-        if not (self._elementwise or isinstance(self.optimizer, optim.LBFGS)):
+        if isinstance(self.optimizer, optim.LBFGS):
+            return True
+        if not type(self.optimizer).step.__module__.startswith(("torch.optim.", "isotrain.")):
             raise IsotrainError(
                 f"{type(self.optimizer).__name__} cannot take a closure in a parallel layout. Run "
                 "the forward and backward passes first, then call step()."
             )
-        return not self._elementwise
+        return False
 
     def check_settings(self) -> None:
         assert self._store is not None

@@ -128,6 +128,8 @@ class StagedOperation:
             tracked = any(x.requires_grad for x in given) and given[0].is_floating_point()
             meta = TensorMeta.of(given[0])._replace(requires_grad=tracked and name != "detach_")
             return _Elsewhere(meta)
+        if custom := getattr(self._func, "custom_function", None):
+            return self._inferred_on_zeros(*custom)
         # A plain mask or repeat counts decide the shape by their values; CTC checks its lengths.
         masked = any(x.dtype == torch.bool for x in given if not isinstance(x, Staged))
         counted = name in ("repeat_interleave", "ctc_loss") and given[1:]
@@ -144,3 +146,27 @@ class StagedOperation:
         code = name, getattr(self._func, "__code__", self._func)
         key = object() if by_value else (code, *self._arguments[1], signature(self._arguments))
         return self._shapes.recall(key, infer, fake=not by_value)
+
+    def _inferred_on_zeros(self, kind: type, places: list[int]) -> Any:
+        """A custom autograd function may hand memory to a kernel, which fake tensors lack.
+
+        If the arguments at `places` are known to have its rows, one row is enough.
+        """
+        given = self._arguments[0]
+        args = [TensorMeta.of(x) if isinstance(x, Tensor) else x for x in given]
+        for place in places:
+            args[place] = _with_rows(args[place], 1)
+
+        def infer(blank: Blank) -> Any:
+            result = self._func(*(blank(x) if type(x) is TensorMeta else x for x in args))
+            return tree_map_only(Tensor, lambda x: _Elsewhere(TensorMeta.of(x)), result)
+
+        found = self._shapes.recall((kind, signature(args)), infer, fake=False)
+        if not places:
+            return found
+        rows = len(given[places[0]])
+        return tree_map_only(_Elsewhere, lambda x: _Elsewhere(_with_rows(x.meta, rows)), found)
+
+
+def _with_rows(meta: TensorMeta, rows: int) -> TensorMeta:
+    return meta._replace(shape=(rows, *meta.shape[1:]))

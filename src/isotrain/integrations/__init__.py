@@ -1,0 +1,1 @@
+"""Other libraries' training loops on an Engine: transformers' `Trainer`, and Lightning's."""
