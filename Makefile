@@ -12,7 +12,7 @@ TESTING = -n 2 --dist loadfile
 # The tests start hundreds of processes, which would each compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test quick sim lint bench gpu
+.PHONY: demo test quick sim lint docs bench gpu
 .PRECIOUS: .venv-%/ready .venv-test-%/ready
 
 demo: .venv-demo/ready
@@ -32,6 +32,9 @@ lint: .venv-test/ready
 	.venv-test/bin/ruff format --check .
 	.venv-test/bin/mypy
 	.venv-test/bin/lint-imports
+
+docs: .venv-test/ready
+	.venv-test/bin/mkdocs build
 
 bench: .venv-bench/ready
 	$(DEVICE) PATH="$(CURDIR)/.venv-bench/bin:$$PATH" python benchmarks/all.py $(ARGS)

@@ -19,7 +19,7 @@ args = parser.parse_args()
 
 CITIES = "Paris Lima Oslo Cairo Tokyo Delhi Rome Quito Seoul Dublin Accra Hanoi Bern Doha Riga Baku"
 chats = [(f"Book a trip to {city}.", f'book(city="{city}")') for city in CITIES.split()]
-questions = ["Book a trip to Madrid.", "Please book a trip to New York."]
+questions = ["Book a trip to Madrid.", "Book a trip to Buenos Aires."]
 
 engine = Engine(view="global")
 torch.manual_seed(0)

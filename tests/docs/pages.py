@@ -7,7 +7,8 @@ from pathlib import Path
 from markdown_it import MarkdownIt
 
 ROOT = Path(__file__).parents[2]
-PAGES = {path.stem: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+PATHS = (ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md")))
+PAGES = {path.stem: path for path in PATHS}
 
 
 @dataclass(frozen=True)
@@ -31,12 +32,13 @@ def inline(page, *kinds):
     return [part for token in tokens(page) for part in token.children or () if part.type in kinds]
 
 
-BLOCKS = [
-    Block(page, token.map[0] + 1, token.info, token.content)
-    for page in PAGES
-    for token in tokens(page)
-    if token.type in ("fence", "code_block")
-]
+def blocks(page):
+    found = (token for token in tokens(page) if token.type in ("fence", "code_block"))
+    return [Block(page, token.map[0] + 1, token.info, token.content) for token in found]
+
+
+# The tutorial's blocks build on each other, and have tests of their own.
+BLOCKS = [found for page in PAGES if page != "tutorial" for found in blocks(page)]
 
 
 def block(page, words):

@@ -27,6 +27,12 @@ PROGRAMS = {
     "isotrain": ["-m", "isotrain"],
     "torchrun": ["-m", "torch.distributed.run"],
 }
+# torchrun's flags for a free port on loopback.
+ON_LOOPBACK = {
+    "PET_RDZV_BACKEND": "c10d",
+    "PET_RDZV_ENDPOINT": "127.0.0.1:0",
+    "PET_LOCAL_ADDR": "127.0.0.1",
+}
 
 
 def split(line):
@@ -46,10 +52,7 @@ def run(line, folder, code=0):
         "PYTHONPATH": str(ROOT),
         "HF_HUB_OFFLINE": "1",
         "GLOO_SOCKET_IFNAME": "lo",
-        # torchrun's flags for a free port on loopback.
-        "PET_RDZV_BACKEND": "c10d",
-        "PET_RDZV_ENDPOINT": "127.0.0.1:0",
-        "PET_LOCAL_ADDR": "127.0.0.1",
+        **(ON_LOOPBACK if program == "torchrun" else {}),
         # Absolute paths stay in the folder too.
         **{name: value.removeprefix("/") for name, value in settings.items()},
     }

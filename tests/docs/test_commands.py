@@ -69,6 +69,7 @@ def a_model_of_the_zoo(folder):
 
 
 FILES_OF_PAGE = {
+    "examples": lambda folder: (folder / "examples").symlink_to(ROOT / "examples"),
     "migration": an_accelerate_project,
     "formats": checkpoints,
     "launching": a_model_of_the_zoo,

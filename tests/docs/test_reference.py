@@ -76,8 +76,8 @@ def test_every_flag_is_on_its_commands_page(name):
 
 @pytest.mark.parametrize("page", PAGES)
 def test_a_flag_that_stands_alone_exists(page):
-    spans = [span.content.replace("_", "-") for span in inline(page, "code_inline")]
-    named = {span.split()[0] for span in spans if re.match(r"--?[a-z]", span)}
+    spans = [span.content for span in inline(page, "code_inline")]
+    named = {span.split()[0].replace("_", "-") for span in spans if re.match(r"--?[a-z]", span)}
     # The zoo's sizes, such as `-small`, are no flags.
     named = {flag for flag in named if flag.startswith("--") or len(flag) == 2}
     of_make_gpu = re.findall(
@@ -141,3 +141,16 @@ def test_calls_in_running_text_use_real_arguments(page):
                 assert defaults, f"{name} takes no {keyword}"
                 if cell and value and page != "migration":
                     assert ast.literal_eval(value) in defaults, f"{name}({keyword}={value})"
+
+
+def test_troubleshooting_quotes_real_messages():
+    trees = (ast.parse(path.read_text()) for path in ROOT.glob("src/isotrain/**/*.py"))
+    nodes = (node for tree in trees for node in ast.walk(tree))
+    texts = "\n".join(str(node.value) for node in nodes if isinstance(node, ast.Constant))
+    quoted = re.findall(r"(?m)^\| `([^`]+)` \|", PAGES["troubleshooting"].read_text())
+    assert quoted
+    assert [part for words in quoted for part in words.split(" ... ") if part not in texts] == []
+
+
+def test_every_example_is_listed():
+    assert set(ROOT.glob("examples/*.py")) <= {path for path, _ in links("examples")}

@@ -10,10 +10,15 @@ from isotrain.hooks.base import Hook, Run, check_count
 
 
 class Replies(Hook):
-    """Prints a transformers model's greedy reply to each of `prompts`, as `fit` begins and ends.
+    """Prints a transformers model's greedy replies, as `fit` begins and as it ends.
 
-    A prompt is a user's message, for the chat template of `tokenizer`, which in a recipe is the
-    data's. A reply has at most `max_tokens`. For example, `Replies(["Hello!"], tokenizer)`.
+    Args:
+        prompts: Each is a user's message.
+        tokenizer: It gives the chat template. In a recipe it is the data's.
+        max_tokens: The most tokens in a reply.
+
+    Examples:
+        >>> Trainer(model, optimizer, hooks=[Replies(["Hello!"], tokenizer)])
     """
 
     priority = 25  # Before the clocks start.

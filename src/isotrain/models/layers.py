@@ -16,7 +16,7 @@ INIT_STD = 0.02
 class Output(NamedTuple):
     """What the zoo's models return.
 
-    Args:
+    Attributes:
         logits: A score for each class or token.
         loss: The mean cross-entropy plus the weighted balance loss, or None without labels.
         balance: The mean balance loss of a mixture of experts, or else None.

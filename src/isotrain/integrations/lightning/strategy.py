@@ -42,11 +42,11 @@ class IsotrainStrategy(ParallelStrategy):
             process gathers. With "sharded" it is a folder, in which each rank writes its part.
         sample: A global batch of the module's own arguments, for `layout="auto"` to plan with.
         plan: As for `engine.prepare`.
-        options: The Engine's other arguments, such as `exact_random`.
+        **options: The Engine's other arguments, such as `exact_random`.
 
-    Example:
-        trainer = lightning.Trainer(strategy=IsotrainStrategy("zero=3"), max_epochs=3)
-        trainer.fit(module, loader)
+    Examples:
+        >>> trainer = lightning.Trainer(strategy=IsotrainStrategy("zero=3"), max_epochs=3)
+        >>> trainer.fit(module, loader)
     """
 
     strategy_name = "isotrain"

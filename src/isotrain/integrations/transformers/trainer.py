@@ -35,11 +35,11 @@ def parallel(cls: T, layout: Any = None, **options: Any) -> T:
     Args:
         cls: `Trainer`, or any subclass, such as TRL's `SFTTrainer` or your own.
         layout: As for the Engine. By default it comes from the launcher.
-        options: The Engine's other arguments, such as `exact_random`.
+        **options: The Engine's other arguments, such as `exact_random`.
 
-    Example:
-        trainer = parallel(SFTTrainer)(model=model, args=args, train_dataset=data)
-        trainer.train()
+    Examples:
+        >>> trainer = parallel(SFTTrainer)(model=model, args=args, train_dataset=data)
+        >>> trainer.train()
     """
     if not (isinstance(cls, type) and issubclass(cls, Trainer)):
         raise InputError(f"parallel takes transformers' Trainer class or a subclass, not {cls!r}.")
