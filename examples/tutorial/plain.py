@@ -1,4 +1,4 @@
-"""Train a small transformer to predict the next byte of sums such as 12+34=46."""
+"""Train a small transformer to predict the next byte of sums such as 12+24=36."""
 
 import torch
 import torch.nn.functional as F
