@@ -7,7 +7,7 @@ from pathlib import Path
 from steps import RACES
 
 HERE = Path(__file__).parent
-OTHERS = ("host.py", "scale.py", "fused.py", "startup.py", "checkpoint.py")
+OTHERS = ("host.py", "scale.py", "fused.py", "loading.py", "startup.py", "checkpoint.py")
 
 subprocess.run([sys.executable, HERE / "steps.py", *sys.argv[1:]], check=True)
 for name in () if RACES.keys() & sys.argv[1:] else OTHERS:

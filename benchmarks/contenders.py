@@ -23,8 +23,23 @@ DEVICE = torch.device("cuda", RANK) if CUDA else torch.device("cpu")
 RATE = 1e-4
 
 
-def loss_of(model, ids):
-    return model(input_ids=ids, labels=ids, use_cache=False).loss
+def loss_of(model, batch):
+    inputs = {"input_ids": batch, "labels": batch} if torch.is_tensor(batch) else batch
+    return model(**inputs, use_cache=False).loss
+
+
+def loader_of(batches, parts):
+    """Batches of one in `parts` rows. A row that ends in -1s is padded to the longest instead."""
+    rows = batches.flatten(0, 1)
+
+    def pad(some):
+        ids = torch.nn.utils.rnn.pad_sequence([row[row >= 0] for row in some], True, -1)
+        inputs = {"input_ids": ids.clamp(min=0), "attention_mask": (ids >= 0).long()}
+        # A fixed divisor, so that the mean of the ranks' losses is the global batch's.
+        inputs["num_items_in_batch"] = len(some) * rows.size(1)
+        return inputs | {"labels": ids.masked_fill(ids < 0, -100)}
+
+    return DataLoader(rows, batches.size(1) // parts, collate_fn=pad if rows.min() < 0 else None)
 
 
 def own_rows(batches):
@@ -47,13 +62,12 @@ def join():
     return dist.init_device_mesh(DEVICE.type, (RANKS,))
 
 
-def isotrain(model, batches):
+def isotrain(model, batches, view="global"):
     from isotrain import Engine
 
-    engine = Engine(cpu=not CUDA)
+    engine = Engine(cpu=not CUDA, view=view)
     optimizer = torch.optim.AdamW(model.parameters(), lr=RATE)
-    loader = DataLoader(batches.flatten(0, 1), batches.size(1))
-    model, optimizer, loader = engine.prepare(model, optimizer, loader)
+    model, optimizer, loader = engine.prepare(model, optimizer, loader_of(batches, 1))
     rows = iter(loader)
 
     def step():
@@ -65,13 +79,16 @@ def isotrain(model, batches):
     return step
 
 
+def isotrain_local(model, batches):
+    return isotrain(model, batches, "local")
+
+
 def accelerate(model, batches):
     from accelerate import Accelerator
 
     accelerator = Accelerator(cpu=not CUDA)
     optimizer = torch.optim.AdamW(model.parameters(), lr=RATE)
-    loader = DataLoader(batches.flatten(0, 1), batches.size(1) // RANKS)
-    model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+    model, optimizer, loader = accelerator.prepare(model, optimizer, loader_of(batches, RANKS))
     return plain_loop(model, optimizer, iter(loader), accelerator.backward)
 
 
@@ -239,6 +256,12 @@ def main(contender, workload_name, steps, address):
     model = workload.model().train()
     operations = workload.operations(model)
     batches = torch.randint(model.config.vocab_size, (int(steps), workload.rows, workload.length))
+    if workload.lora:
+        lengths = torch.randint(workload.length // 4, workload.length + 1, (*batches.shape[:2], 1))
+        batches.masked_fill_(torch.arange(workload.length) >= lengths, -1)
+    # Block by block, as isotrain does. The first call compiles, after the peer has split the block.
+    for block in model.model.layers if workload.compiled and "isotrain" not in contender else ():
+        block.compile()
     step = None if contender == "trainer" else globals()[contender](model, batches)
     requests = {"limit": lambda: operations / RANKS / gemm_rate(), "peak": peak_bytes}
 

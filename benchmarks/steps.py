@@ -32,17 +32,23 @@ PEERS = {
     "torch_tp": "torch TP",
     "torch_pp": "torch 1F1B",
 }
+# Every other layout runs in the global view.
+LOCAL = "dp=2 local"
 # A race is (workload, contender) pairs. A contender is a peer or a layout; the first is the base.
 RACES = {
-    "finetune": [("finetune", name) for name in ("dp=2", "accelerate", "ddp")],
+    "finetune": [("finetune", name) for name in ("dp=2", "accelerate", "ddp", LOCAL)],
     "finetune-zero3": [("finetune", name) for name in ("zero=3", "fsdp2", "deepspeed")],
     "finetune-trainer": [("finetune", name) for name in ("dp=2 --with transformers", "trainer")],
+    "lora": [("lora", name) for name in ("dp=2", "accelerate")],
     "small": [("small", name) for name in ("dp=2", "accelerate", "ddp")],
     "small-zero3": [("small", name) for name in ("zero=3", "fsdp2", "deepspeed")],
     "small-tp": [("small", name) for name in ("tp=2", "torch_tp")],
     "small-pp": [("small", name) for name in ("pp=2,micro=4", "torch_pp")],
-    "tiny": [("tiny", name) for name in ("dp=2", "ddp")],
-    "tiny-zero3": [("tiny", name) for name in ("zero=3", "fsdp2")],
+    "compiled": [("small-compiled", name) for name in ("dp=2", "accelerate")],
+    "compiled-tp": [("small-compiled", name) for name in ("tp=2", "torch_tp")],
+    "compiled-pp": [("small-compiled", name) for name in ("pp=2,micro=4", "torch_pp")],
+    "tiny": [("tiny", name) for name in ("ddp", LOCAL, "dp=2")],
+    "tiny-zero3": [("tiny", name) for name in ("fsdp2", "zero=3 local", "zero=3")],
     "long": [("long", name) for name in ("dp=2", "cp=2", "ddp")],
     "scaling": [(name, "dp=2") for name in ("small", "small-10x-batch", "small-10x-depth")],
 }
@@ -73,9 +79,12 @@ class Contender:
             launcher.append(f"--nproc-per-node={RANKS}")
             environment["OMP_NUM_THREADS"] = str(max(os.cpu_count() // RANKS, 1))
         else:
-            launcher = ["isotrain", "launch", f"-n{RANKS}", "--layout", *self.name.split()]
+            launcher = ["isotrain", "launch", f"-n{RANKS}", "--layout"]
+            launcher += self.name.removesuffix(" local").split()
+            launcher += ["--compile"] * WORKLOADS[self.workload].compiled
         script = Path(__file__).with_name("contenders.py")
         ours = "trainer" if "--with" in self.name else "isotrain"
+        ours += "_local" * self.name.endswith(" local")
         function = self.name if self.name in PEERS else ours
         command = [sys.executable, "-m", *launcher, script, function, self.workload, str(steps)]
         with self.log.open("w") as log:
@@ -154,10 +163,13 @@ def race(name, turns):
         )
         cells = [contender.workload, contender.label, f"{statistics.median(seconds):.3f}"]
         cells += ["1" if contender is base else spread(relative, ".2f"), f"{peak / 1e6:,.0f}"]
-        cells += [f"{share:.0%}" if same_work else "", f"{contender.loss:.4f}"]
+        cells += [
+            f"{share:.0%}" if same_work and not WORKLOADS[base.workload].lora else "",
+            f"{contender.loss:.4f}",
+        ]
         print("|", " | ".join(cells), "|", flush=True)
         print("  each turn:", *(f"{s:.3f}" for s in contender.seconds), file=sys.stderr)
-        if contender.name in PEERS:
+        if contender.name in PEERS and contender is not base:
             ratios[f"{base.workload}, {base.name}: against {contender.label}"] = statistics.median(
                 relative
             )

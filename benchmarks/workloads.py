@@ -10,6 +10,9 @@ class Workload:
     layers: int | None = 6  # None stands for SmolLM2-135M
     steps_a_turn: int = 1
     width: int = 256
+    # LoRA's rank. Its rows have from a quarter of `length` tokens to all, and are padded.
+    lora: int = 0
+    compiled: bool = False
 
     def model(self):
         import torch
@@ -17,7 +20,12 @@ class Workload:
 
         if self.layers is None:
             name = "HuggingFaceTB/SmolLM2-135M"
-            return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+            model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+            if not self.lora:
+                return model
+            from peft import LoraConfig, get_peft_model
+
+            return get_peft_model(model, LoraConfig(r=self.lora, task_type="CAUSAL_LM"))
         width = self.width
         sizes = {"hidden_size": width, "intermediate_size": 3 * width, "vocab_size": 32 * width}
         config = LlamaConfig(**sizes, num_hidden_layers=self.layers, num_attention_heads=4)
@@ -34,7 +42,9 @@ class Workload:
 
 WORKLOADS = {
     "finetune": Workload(4, 128, layers=None),
+    "lora": Workload(4, 128, layers=None, lora=16),
     "small": Workload(8, 128, steps_a_turn=2),
+    "small-compiled": Workload(8, 128, steps_a_turn=2, compiled=True),
     # So little arithmetic that the host's time is all there is, as beside a fast GPU.
     "tiny": Workload(4, 8, layers=24, steps_a_turn=10, width=16),
     "long": Workload(2, 2048),

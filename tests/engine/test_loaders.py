@@ -34,7 +34,15 @@ def buckets():
     return data.DataLoader(table(), batch_sampler=Buckets())
 
 
+class Batched(data.TensorDataset):
+    def __getitems__(self, indexes):
+        return self[indexes]
+
+
 LOADERS = {
+    "batched by the data set": lambda: data.DataLoader(
+        Batched(*table().tensors), 7, collate_fn=tuple
+    ),
     "weighted": lambda: data.DataLoader(
         table(), 5, sampler=data.WeightedRandomSampler(range(1, 24), 17)
     ),

@@ -5,13 +5,14 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from torch import nn
 from torch.overrides import _get_current_function_mode_stack as mode_stack
 from torch.utils.data import DataLoader
 
 from isotrain import Engine, IsotrainWarning
 from tests import cases
-from tests.harness import run_engine, run_ranks
+from tests.harness import assert_same, run_engine, run_ranks
 
 
 class Block(nn.Linear):
@@ -90,3 +91,42 @@ def test_a_probe_finds_routing_that_mixes_rows():
         return warnings_of(engine, lambda x: x[x[:, 0].argsort()])
 
     assert all(run_engine(case, "dp=2"))
+
+
+def test_the_shared_stream_is_the_references_right_after_generate():
+    def case(engine):
+        model = cases.llama().eval()
+        model, loader = engine.prepare(model, DataLoader(torch.arange(3, 27).view(8, 3), 4))
+        coins = []
+        for ids in loader:
+            stops = {"eos_token_id": [*range(8)], "pad_token_id": 0}
+            model.generate(ids, do_sample=True, max_new_tokens=20, **stops)
+            coins.append(torch.rand(()))
+        return coins
+
+    assert_same(case, "dp=2", "dp=2,zero=3")
+
+
+def test_llava_is_exact_and_quiet():
+    def llava():
+        torch.manual_seed(0)
+        sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2}
+        sizes["num_attention_heads"] = 2
+        config = transformers.LlavaConfig(
+            vision_config=transformers.CLIPVisionConfig(**sizes, image_size=8, patch_size=4),
+            text_config=transformers.LlamaConfig(**sizes, vocab_size=64),
+            image_token_id=63,
+            vision_feature_layer=-1,
+        )
+        return transformers.LlavaForConditionalGeneration(config)
+
+    def rows():
+        ids = torch.cat([torch.full((8, 4), 63), torch.randint(3, 63, (8, 5))], 1)
+        images = torch.randn(8, 3, 8, 8)
+        return [
+            {"input_ids": x, "labels": x.masked_fill(x == 63, -100), "pixel_values": image}
+            for x, image in zip(ids, images, strict=True)
+        ]
+
+    case = cases.training(llava, lambda model, batch: model(**batch).loss, rows, 4, epochs=1)
+    assert_same(case, "dp=2", tolerance=1e-5)

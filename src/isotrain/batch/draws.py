@@ -24,6 +24,7 @@ from isotrain.batch.states import (
 from isotrain.batch.tracker import RowTracker
 from isotrain.pytree import tensors_in
 from isotrain.rng import operations
+from isotrain.rng.agreement import Rejoining
 from isotrain.runtime.lines import user_site
 from isotrain.sharding.wrapper import Function, operation_name
 from isotrain.torch_internals import in_backward
@@ -36,6 +37,8 @@ class Draws:
     def __init__(self, tracker: RowTracker, mode: TorchFunctionMode) -> None:
         self._tracker, self._mode, self._follow = tracker, mode, tracker.propagator.follow
         self._phase, self._randomness = tracker.mesh.phase, tracker.randomness
+        splits = tracker.over_ranks and tracker.view == "local"
+        self._rejoining = Rejoining(tracker.mesh, tracker.randomness) if splits else None
 
     def draw(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
         tracker, is_exact = self._tracker, self._randomness.exact
@@ -62,6 +65,11 @@ class Draws:
             dim = None
         if is_exact or dim is None or draw.row_dimension(batch, False) is None:
             tracker.effects.add("overrides")
+
+        if self._rejoining and not (self._randomness.in_pass or self._phase.in_lockstep):
+            if dim is None:
+                self._rejoining.before_shared_draw()
+            self._rejoining.has_sampled |= has_rows and draw.name == "multinomial"
 
         def run(*_: Any, **__: Any) -> Any:
             return draw.run(self._randomness, batch, dim, segments)

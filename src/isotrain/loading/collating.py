@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -54,15 +54,16 @@ class Collator:
         self._cuts = tracker.is_active or self._ranks > 1
         self._is_ragged = self._is_checked = False
 
-    def collate(self, samples: Any) -> tuple[Any, list[Loaded]]:
-        """The global batch, and each data rank's shard of it."""
-        if not (self._cuts and isinstance(samples, Sequence)):
+    def collate(self, samples: Any, count: int) -> tuple[Any, list[Loaded]]:
+        """The global batch of `count` samples, and each data rank's shard of it."""
+        # A data set's `__getitems__` may have made a batch of them already.
+        if not (self._cuts and isinstance(samples, list) and len(samples) == count):
             whole = self._collate(samples)
-            return whole, self.cut(whole, len(samples))
+            return whole, self.cut(whole, count)
         # A collate function may change its samples.
         kept = [_copied(sample) for sample in samples]
         whole = self._collate(samples)
-        shards = self.cut(whole, len(kept), kept)
+        shards = self.cut(whole, count, kept)
         if self._take_turns and not self._is_checked and self._keeps_state(kept[:1]):
             shards = [replace(loaded, warning=_KEEPS_STATE) for loaded in shards]
         self._is_checked = True

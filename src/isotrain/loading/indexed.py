@@ -71,7 +71,9 @@ class _Loading(Fetcher):
 
     def _shards(self, batch: Batch, seed: int | None) -> list[Loaded]:
         assert self._collator is not None
-        return self.collated(Rows(batch.indexes, 0, seed), self._collator.collate)[1]  # type: ignore[no-any-return]
+        collate = functools.partial(self._collator.collate, count=len(batch.indexes))
+        shards: list[Loaded] = self.collated(Rows(batch.indexes, 0, seed), collate)[1]
+        return shards
 
     def generators(self) -> list[Any]:
         return fetching.worker_generators(self._dataset, self._collator)

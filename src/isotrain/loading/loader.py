@@ -86,6 +86,7 @@ class PreparedLoader(DataLoader[Any]):
         # The passes that a checkpoint could resume, the latest to give a batch last.
         self._passes: list[_Pass] = []
         self._loaded: _Pass | None = None
+        self._resumed_at: int | None = None
         self._feeds_steps = False
 
     def _has_own_part(self, loader: DataLoader[Any]) -> bool:
@@ -105,6 +106,9 @@ class PreparedLoader(DataLoader[Any]):
         with without_modes():
             if self._training.between_steps():
                 self._training.checkpointer.pause(may_be_edited=True)
+            # A resumed pass that the script still holds may have been trained on.
+            if self._loaded and self._resumed_at not in (None, self._training.phase.step):
+                self._loaded = None
             if self._loaded is None:
                 this = _Pass(
                     {**self._own_state(), "opened": generators.get_states(generators.on_host())}
@@ -113,6 +117,7 @@ class PreparedLoader(DataLoader[Any]):
             else:
                 this = dataclasses.replace(self._loaded)
                 self._set_own_state(this.start)
+                self._resumed_at = self._training.phase.step
                 start = Start(this.position, this.order, this.place)
                 start.opening = lambda: self._rewound(this, "opened")
                 start.passing = lambda: self._rewound(this, "first")
@@ -194,6 +199,7 @@ class PreparedLoader(DataLoader[Any]):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         loaded = _Pass(state["start"], state["position"], state["order"], state.get("place", {}))
         self.epoch, self._loaded = state["epoch"], loaded if loaded.position else None
+        self._resumed_at = None
         self._passes = [loaded] if loaded.position else []
         if self.epoch:
             with without_modes(), generators.forked(generators.on_host()):

@@ -67,7 +67,9 @@ class _Reading:
             read = self.ready(self.collate(samples))
         else:
             is_full = self.batch_size in (None, len(samples))
-            read = replace(self._read(*self.collator.collate(samples)), is_full=is_full)
+            read = replace(
+                self._read(*self.collator.collate(samples, len(samples))), is_full=is_full
+            )
         dataset = self.dataset if (info := get_worker_info()) is None else info.dataset
         if not (isinstance(dataset, IterableDataset) and seeking.can_seek(dataset)):
             return read

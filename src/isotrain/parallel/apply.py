@@ -139,6 +139,9 @@ class Parallelism:
             if isinstance(module, MoE) and self.step.view is not None and self.tracker.is_active:
                 # A rank's share of an expert's capacity is a number of its own.
                 intercept(module, functools.partial(in_local_view, self.step.view))
+            if self.tracker.over_ranks and hasattr(module, "generation_config"):
+                # A rank that has generated alone may then ask for the others' random streams.
+                self.mesh.job.serve_at_exit(self.mesh.rollcall)
             if self.pipeline is not None and hasattr(module, "generation_config"):
                 self._set(module, "generate", without_cache(module.generate))
             for name, save in gathering_saves(module, self.mesh).items() if self.store else ():

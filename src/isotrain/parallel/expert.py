@@ -132,7 +132,7 @@ class ExpertParallel:
         routes = current_routes()
         follow = self._batch.propagator.follow if routes is None else routes.follow
         with without_modes():
-            return follow(run, given, {}, rule=leading(operands=3))  # type: ignore[no-any-return]
+            return follow(_experts, given, {}, run, leading(operands=3))  # type: ignore[no-any-return]
 
     def _dispatch(
         self, tokens: Tensor, counts: Sequence[int], compute: Callable[[Tensor, list[int]], Tensor]
@@ -187,6 +187,10 @@ class ExpertParallel:
         by_choice = results[order.argsort()].unflatten(0, choices.shape)
         mixed: Tensor = (by_choice * gates.unsqueeze(-1)).sum(1)
         return mixed.to(x.dtype)
+
+
+def _experts() -> None:
+    """Names the operation. Names are cached by function, so a new one each call would pile up."""
 
 
 def _owners(counts: Tensor, device: torch.device) -> Tensor:

@@ -51,6 +51,13 @@ def dry_run(module: nn.Module, tracker: RowTracker) -> Iterator[None]:
     """Inside, the module calls no hook and no peer, and changes neither itself nor the RNG."""
     modules = list(module.modules())
     hooks = [table for each in modules for table in hook_tables(each)] + global_hook_tables()
+    # A transformers model collects its hidden states with hooks, into a list of that call's own.
+    models = (each for each in modules if hasattr(each, "base_model_prefix"))
+    inside = {id(t) for model in models for each in model.modules() for t in hook_tables(each)}
+    kept = [
+        {key: hook for key, hook in table.items() if id(table) in inside and _is_capture(hook)}
+        for table in hooks
+    ]
     tables = [*attribute_tables(modules), *map(own_parameters, modules)]
     places = [(t, name) for t in tables for name, x in t.items() if _can_be_copied(x)]
     with without_dispatch_modes():
@@ -61,12 +68,16 @@ def dry_run(module: nn.Module, tracker: RowTracker) -> Iterator[None]:
             tracker.mesh.phase.during(dry_run=True),
             generators.forked(generators.all_generators(tracker.mesh.device)),
             rewound(attribute_tables(modules)),
-            rewound(hooks, [{} for _ in hooks]),
+            rewound(hooks, kept),
             swapped(places, copies),
         ):
             yield
     # Autocast would go on using the weights that it cast here without a gradient.
     torch.clear_autocast_cache()
+
+
+def _is_capture(hook: Any) -> bool:
+    return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
 
 
 def _can_be_copied(value: Any) -> bool:

@@ -104,3 +104,30 @@ class StreamAgreement:
             hash(random.getstate()[1]),
         )
         return sum(part % (1 << _BITS) << _BITS * place for place, part in enumerate(parts))
+
+
+class Rejoining:
+    """After `generate`, which ends at a different step on each rank, and before a shared draw.
+
+    Only then, since one rank may generate alone while the others wait in a barrier of their own.
+    """
+
+    def __init__(self, mesh: Mesh, randomness: Randomness) -> None:
+        self._mesh, self._randomness = mesh, randomness
+        self._service = mesh.rollcall.offer(self._serve)
+        self.has_sampled = False
+
+    def before_shared_draw(self) -> None:
+        while self.has_sampled and self._randomness.row_draws:
+            self._mesh.rollcall.request(self._service)
+        self.has_sampled = False
+
+    def _serve(self, asked: bool, by_all: bool) -> None:
+        group, own = self._mesh.host_data, self._randomness
+        table = group.gather_numbers([self._mesh.phase.in_forward, own.row_draws])
+        if by_all:
+            own.align(group, source=table.index(max(table)))
+            own.row_draws = 0
+        # A rank that asks for weights in a forward pass is still generating.
+        if not any(in_forward for in_forward, _ in table):
+            self.has_sampled = False
