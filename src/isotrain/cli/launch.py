@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from isotrain.launch import Hosts
 
 T = TypeVar("T")
+_USUAL_ID = "isotrain"
 _BACKENDS = ["c10d", "static"]
 
 
@@ -102,8 +103,8 @@ def command(
     offload: Annotated[str | None, _option("--offload-optimizer-device")] = None,
     deepspeed_file: Annotated[Path | None, _option("--deepspeed-config-file")] = None,
     dynamo: Annotated[str | None, _option("--dynamo-backend")] = None,
-    run_id: Annotated[str | None, _option("--rdzv-id")] = None,
-    rendezvous_kind: Annotated[str | None, _option("--rdzv-backend")] = None,
+    run_id: Annotated[str, _option("--rdzv-id")] = _USUAL_ID,
+    rendezvous_kind: Annotated[str, _option("--rdzv-backend")] = "c10d",
     standalone: Annotated[bool, _option("--standalone")] = False,
     same_network: Annotated[bool, _option("--same-network")] = False,
     monitor_interval: Annotated[float | None, _option("--monitor-interval")] = None,
@@ -135,7 +136,8 @@ def command(
 
     # A flag beats torchrun's variable for it.
     pet = _TorchrunVariables(environment.torchrun_flags())
-    _choice("--rdzv-backend", pet.text("rdzv_backend", rendezvous_kind) or "c10d", _BACKENDS)
+    for kind in (rendezvous_kind, pet.text("rdzv_backend", None)):
+        _choice("--rdzv-backend", kind or "c10d", _BACKENDS)
     standalone = (bool(pet.number("standalone", None)) and not hosts) or standalone
     hosts = pet.text("nnodes", "1" if standalone else hosts)
     if (endpoint := pet.text("rdzv_endpoint", None)) and not address:
@@ -144,7 +146,7 @@ def command(
     address, port = pet.text("master_addr", address), pet.number("master_port", port)
     place = _hosts(hosts, address, port, pet.number("node_rank", host_rank), settings.launch)
     options = _pairs(pet.text("rdzv_conf", rendezvous_options))
-    name = pet.text("rdzv_id", run_id) or place.name
+    name = pet.text("rdzv_id", None if run_id == _USUAL_ID else run_id) or place.name
     place = dataclasses.replace(place, name=name, options=options)
     processes = pet.text("nproc_per_node", str(place.share_of(total)) if total else processes)
     max_restarts = pet.number("max_restarts", max_restarts)

@@ -148,6 +148,10 @@ class _Probe:
         split: Tensor = x.movedim(shard.dim, 0).unflatten(0, (len(shard.all_segments()), rows, -1))
         return split.squeeze(2)
 
+    def _lists_rows(self, value: Any) -> bool:
+        is_list = type(value) is list and len(value) == self._rows
+        return is_list and all(isinstance(x, Tensor) and x.shape == value[0].shape for x in value)
+
     def _run(self, change: _Change) -> list[Tensor]:
         batch = replace(self._batch, rows=self._rows)
 
@@ -170,16 +174,25 @@ class _Probe:
             with without_modes():
                 self._has_drawn |= generators.fingerprint(self._tracker.mesh.device) != start
                 found = []
-                for result in pytree.tensors(output):
+                for result in pytree.tensors(pytree.map_leaves(_stacked, output, self._lists_rows)):
                     state = self._tracker.current_state(result)
                     self.causes.update(state.causes if isinstance(state, Unknown) else ())
                     if not isinstance(state, Unknown | None) or not result.ndim:
                         continue
                     if (shard := presumed_state(result, pytree.tensors(given))) is not None:
                         found.append(self._by_row(full_tensor_of(result), shard, self._rows))
+                    elif state is not None and len(result) % self._rows == 0:
+                        # Several entries for each row, such as an image's patches.
+                        found.append(self._by_row(full_tensor_of(result), Shard(batch), self._rows))
                     elif state is not None:
                         raise ValueError("a result does not have one entry for each row")
                 return found
+
+
+def _stacked(leaf: Any) -> Any:
+    if type(leaf) is not list or not isinstance(state_of(leaf[0]), Unknown):
+        return leaf
+    return with_state_of(leaf[0], torch.stack([*map(full_tensor_of, leaf)]))
 
 
 def agree(first: Tensor, second: Tensor) -> bool:
