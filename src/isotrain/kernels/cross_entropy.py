@@ -86,7 +86,8 @@ def linear_cross_entropy(
     if dtype == torch.float64 and liger.takes(rows):
         return NotImplemented
     # Padding and prompts need no logits, unless an infinite one would spoil the gradient.
-    skips = can_skip_rows(rows) and 0 < (counted := target != ignore_index).sum() < 0.9 * len(rows)
+    skips = can_skip_rows(rows) and not liger.takes(rows)
+    skips = skips and bool(0 < (counted := target != ignore_index).sum() < 0.9 * len(rows))
     if skips and rows.detach()[~counted].sum().isfinite():
         rows, target = rows[counted], target[counted]
     wanted = tuple(needs_gradient(x) for x in (rows, weight, bias))
