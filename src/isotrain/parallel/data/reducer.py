@@ -292,33 +292,31 @@ class Reducer:
 
     def _direct_writers(self, graph: BackwardGraph) -> list[Node]:
         """Have the kernels that can do so write their weights' gradients into the buckets."""
-        writers = []
-        for node in graph.custom:
-            leaf = direct_weight(node)
-            record = None if leaf is None else self._store.record_of(leaf)
-            if (
-                record
-                and record.unsharded.requires_grad
-                and not has_gradient_hooks(record.unsharded)[0]
-            ):
-                send_to(node, record.gradient_so_far)
-                writers.append(node)
-        return writers
+        found = self._records_behind(graph, direct_weight)
+        for node, record in found:
+            send_to(node, record.gradient_so_far)
+        return [node for node, _ in found]
 
     def _sharers(self, graph: BackwardGraph) -> list[Node]:
         """Take over the sums of gradients over `cp` and `tp` ranks, to make them by buckets."""
-        sharers = []
-        for node in graph.custom:
-            leaf = shared_leaf(node)
-            record = None if leaf is None else self._store.record_of(leaf)
-            if (
-                record
-                and record.unsharded.requires_grad
-                and not has_gradient_hooks(record.unsharded)[0]
-            ):
-                collect_terms(node, record.add_term)
-                sharers.append(node)
-        return sharers
+        found = self._records_behind(graph, shared_leaf)
+        for node, record in found:
+            collect_terms(node, record.add_term)
+        return [node for node, _ in found]
+
+    def _records_behind(
+        self, graph: BackwardGraph, leaf_of: Callable[[Node], Tensor | None]
+    ) -> list[tuple[Node, ParamRecord]]:
+        """The nodes whose leaf is a trained weight with no hook that would miss its gradient."""
+        leaves = ((node, leaf_of(node)) for node in graph.custom)
+        records = ((node, self._store.record_of(leaf)) for node, leaf in leaves if leaf is not None)
+        return [
+            (node, record)
+            for node, record in records
+            if record
+            and record.unsharded.requires_grad
+            and not has_gradient_hooks(record.unsharded)[0]
+        ]
 
     @contextmanager
     def _planning(
