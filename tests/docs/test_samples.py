@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from isotrain import Engine, Layout, Trainer, hooks
+from isotrain.checkpoint.replicas import _in_words, drift_error
 from isotrain.planner import hardware
 from isotrain.trainer.recipe.checks import checked
 from isotrain.trainer.recipe.schema import read_recipe
@@ -143,6 +144,11 @@ def a_rank_that_leaves(text, folder):
 def a_printed_plan(text, folder):
     (folder / "snippet.py").write_text(block("tensor-parallelism", "infer_plan").text)
     assert shell.run("python snippet.py", folder).startswith(text.partition("...")[0])
+
+
+@checks("checkpoints", "drifted:")
+def replicas_that_differ(text, folder):
+    assert_shows(text, str(drift_error({"model.2.weight": _in_words([[0, 2], [1]])}, 200, "")))
 
 
 @checks("checkpoints", "manifest.json")

@@ -91,7 +91,7 @@ def test_under_a_real_slurm(work, slurm):
             environment.check_alone()
         print(f"{sys.argv[1]}: {member.rank} of {member.size}.")
     """
-    ask = f"python {work.script(source, 'ask.py')}"
+    ask = f"{sys.executable} {work.script(source, 'ask.py')}"
     # salloc's shell is a step with a terminal, whose variables later steps inherit.
     typed = f"{ask} typed; srun {ask} task; srun --pty bash -ic '{ask} pty; true'"
     words = [*"salloc -n2 srun --interactive --preserve-env --pty bash -ic".split(), typed]  # noqa: SIM905

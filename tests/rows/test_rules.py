@@ -29,7 +29,7 @@ F.pad(h, [1, 0]); F.scaled_dot_product_attention(h, x, x);
 F.pixel_unshuffle(h[:, None, :, :2], 2); F.group_norm(h, 1); F.fold(h, [2, 3], [2, 1]);
 F.bilinear(z, z, w[None] * w); F.batch_norm(z, v, v.abs()); h.det();
 F.cosine_embedding_loss(z, x[:, 0], y * 0 + 1, reduction='none'); torch.addmm(v, z, w);
-(h @ h.mT).det();
+(h @ h.mT).det(); F.affine_grid(h, [len(h), 1, 2, 2], False);
 F.ctc_loss(h.transpose(0, 1), y[:, None] * 0 + 1, y * 0 + 2, y * 0 + 1, reduction='none');
 nn.GRU(3, 2).double()(h); nn.GRUCell(3, 2).double()(z);
 nn.MultiheadAttention(3, 1).double()(h, h, h); h.unfold(2, 2, 1); h.movedim(0, 2);

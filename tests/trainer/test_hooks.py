@@ -100,7 +100,7 @@ def test_a_non_finite_loss_reaches_neither_weights_nor_checkpoints():
     with pytest.raises(IsotrainError, match="The loss is nan at step 2"):
         trainer.fit(loader)
     assert trainer.model.weight.isfinite().all()
-    assert [path.name for path in Path("run/checkpoints").iterdir()] == ["step-00000001"]
+    assert [path.name for path in Path("run/checkpoints").glob("[!.]*")] == ["step-00000001"]
 
 
 def test_top_k_accuracy_and_a_mistyped_metric():

@@ -357,11 +357,13 @@ class Accelerator(Tracking, AcceleratorState):
         """Nothing is left to do: `backward` has taken fp16's loss scale out of the gradients."""
 
     def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> Tensor:
-        self._training.announce(Call.CLIP_GRAD_NORM)
+        parameters = [parameters] if isinstance(parameters, Tensor) else [*parameters]
+        self._training.announce(Call.CLIP_GRAD_NORM, len(parameters))
         return self.engine.clip_grad_norm_(parameters, max_norm, norm_type)
 
     def clip_grad_value_(self, parameters: Any, clip_value: float) -> None:
-        self._training.announce(Call.CLIP_GRAD_VALUE)
+        parameters = [parameters] if isinstance(parameters, Tensor) else [*parameters]
+        self._training.announce(Call.CLIP_GRAD_VALUE, len(parameters))
         self.engine.clip_grad_value_(parameters, clip_value)
 
     def free_memory(self, *objects: Any) -> list[None]:

@@ -43,7 +43,7 @@ class Join:
         self.leader: int | None = None
 
     def announce(self, call: Call, number: int = 0) -> tuple[Call, int]:
-        """Returns the call of the processes that still have batches, and its optimizer's number."""
+        """Returns the call of the processes that still have batches, and the number with it."""
         calls = self._mesh.rollcall.meet_data("a step in join_uneven_inputs", [call, number])
         working = [index for index, (each, _) in enumerate(calls) if each != Call.NOTHING]
         if not working:
@@ -70,10 +70,11 @@ class Join:
                 case Call.BACKWARD | Call.NO_SYNC_BACKWARD as call, _:
                     with self._mesh.phase.during(syncs_gradients=call == Call.BACKWARD):
                         engine.backward(torch.zeros((), device=engine.device, requires_grad=True))
-                case Call.CLIP_GRAD_NORM, _:
-                    engine.clip_grad_norm_([], 0)
-                case Call.CLIP_GRAD_VALUE, _:
-                    engine.clip_grad_value_([], 0)
+                # As many parameters as the others pass, with no gradient to clip.
+                case Call.CLIP_GRAD_NORM, number:
+                    engine.clip_grad_norm_([torch.zeros(())] * number, 0)
+                case Call.CLIP_GRAD_VALUE, number:
+                    engine.clip_grad_value_([torch.zeros(())] * number, 0)
                 case _, number:
                     self._step(self._optimizers[number])
         if self.leader is not None:

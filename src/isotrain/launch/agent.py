@@ -106,6 +106,7 @@ def _supervise(
             since = max(decided_at, failed_at or 0) if outcome.is_orderly else decided_at
             deadline = since + (_TIDY_UP if ranks.are_tidying_up else _SETTLE)
         if now > deadline:
+            ranks.were_late = True
             return outcome
 
 
@@ -120,7 +121,7 @@ def _interruption(number: int, ranks: Ranks, grace: float) -> BaseException:
         message += " No checkpoint was saved for it: " + (
             "the ranks ended without one. A script saves once it has given save_state or "
             "load_state a root."
-            if ranks.have_ended
+            if not ranks.were_late
             else f"the ranks had not finished one within --grace, {grace:g} s."
         )
     return JobFailed(message, exit_code=128 + number)

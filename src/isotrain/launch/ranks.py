@@ -39,6 +39,8 @@ class Ranks:
         self, program: Program, placement: HostAssignment, variables: dict[str, str]
     ) -> None:
         self._log = EventLog()
+        # Whether they were still running when their time to stop was up.
+        self.were_late = False
         self._count = program.processes
         self._pids: dict[int, int] = {}
         self._exited: set[int] = set()

@@ -139,6 +139,9 @@ class Indexed:
             iter(self._inner)
 
     def epoch(self, start: Start) -> Iterator[Item]:
+        if not isinstance(start.place.get("workers"), dict):
+            # A conversion to another format has taken the states apart.
+            start = replace(start, place={})
         # Without their generators' states, workers must draw for the passed batches again.
         reloads = start.position if self._workers_draw and not start.place else 0
         self._order.align()

@@ -193,8 +193,9 @@ class PreparedLoader(DataLoader[Any]):
 
     def state_dict(self) -> dict[str, Any]:
         latest = self._passes[-1] if self._passes else _Pass(self._own_state())
-        place = {key: value for key, value in latest.place.items() if seeking.is_storable(value)}
-        return {"epoch": self.epoch, **vars(latest), "place": place}
+        state: dict[str, Any] = {"epoch": self.epoch, **vars(latest)}
+        place = {key: x for key, x in state.pop("place").items() if seeking.is_storable(x)}
+        return state | {"place": place} if place else state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         loaded = _Pass(state["start"], state["position"], state["order"], state.get("place", {}))

@@ -132,8 +132,10 @@ class Reader:
     def open(self, start: Start) -> Iterator[tuple[_Read, dict[str, Any]]]:
         # Released checkpoints have only the position.
         taken, place = start.place.get("taken", start.position), start.place
-        is_alike = place.get("workers") == self._loader.num_workers
-        bookmark = Bookmark(**place["bookmark"]) if is_alike and "bookmark" in place else Bookmark()
+        # A conversion to another format takes the states apart.
+        is_whole = isinstance(place.get("bookmark", {}).get("states"), dict)
+        is_alike = is_whole and place.get("workers") == self._loader.num_workers
+        bookmark = Bookmark(**place["bookmark"]) if is_alike else Bookmark()
         stream, initial = self._in_main, place.get("initial")
         if stream is not None and not taken and self._is_plain:
             initial = copy.deepcopy(stream.state_dict())
