@@ -36,7 +36,8 @@ _KEEPS_STATE = (
     "otherwise than in one process. Draw from torch's global generator, and count in the loop."
 )
 # One sample in this many is collated again, to see which sizes follow the number of samples.
-_PROBED_SHARE = 8
+# The first batch, which settles whether batches are ragged, gets twice as many.
+_PROBED_SHARE = 32
 
 
 class Collator:
@@ -143,7 +144,7 @@ class Collator:
         is_square = any(x.shape[:2] == (count, count) for x in pytree.tensors(whole))
         is_plain = splitting.has_rows_first(whole, count) and not is_square
         if samples and count > 1 and (self._take_turns or not is_plain):
-            few = samples[: max(count // _PROBED_SHARE, 1)]
+            few = samples[: max(count * (1 if self._is_checked else 2) // _PROBED_SHARE, 1)]
             part = None
             # A collate function may be unable to make a batch of so few, or may drop them all.
             with contextlib.suppress(Exception):
