@@ -24,6 +24,7 @@ from pathlib import Path
 import cloudpickle
 import torch
 import torch.distributed as dist
+from torch.nn.utils.rnn import PackedSequence
 from torch.utils._pytree import tree_map
 
 import isotrain
@@ -169,9 +170,9 @@ def _moved(nest, device):
     def move(leaf):
         if dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
             return dataclasses.replace(leaf, **_moved(vars(leaf), device))
-        return leaf.to(device) if isinstance(leaf, torch.Tensor) else leaf
+        return leaf.to(device) if isinstance(leaf, torch.Tensor | PackedSequence) else leaf
 
-    return tree_map(move, nest)
+    return tree_map(move, nest, is_leaf=lambda value: isinstance(value, PackedSequence))
 
 
 def on_device(nest):
