@@ -186,7 +186,13 @@ class _Probe:
                         found.append(self._by_row(full_tensor_of(result), Shard(batch), self._rows))
                     elif state is not None:
                         raise ValueError("a result does not have one entry for each row")
-                return found
+                # Without gradients a layer may take another way, which the rules can follow.
+                states = ((x, state_of(x)) for x in pytree.tensors(output))
+                return found or [
+                    self._by_row(full_tensor_of(x), state, self._rows)
+                    for x, state in states
+                    if type(state) is Shard
+                ]
 
 
 def _stacked(leaf: Any) -> Any:
