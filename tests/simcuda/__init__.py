@@ -23,6 +23,8 @@ def is_installed():
 
 def install():
     """Import torch with the simulated GPUs in it. Nothing may have imported it before."""
+    # peft imports it if it is there, and it would load its kernels for a real GPU.
+    sys.modules["bitsandbytes"] = None
     if not is_installed():
         from . import device, nccl
 
