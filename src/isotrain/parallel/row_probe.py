@@ -101,7 +101,8 @@ def keeps_rows_apart(
     except Exception:
         # The module cannot take these rows, so nothing has been shown.
         return set()
-    has_hooks = any(table for each in list(module.modules())[1:] for table in hook_tables(each))
+    tables = (table for each in list(module.modules())[1:] for table in hook_tables(each))
+    has_hooks = not all(_is_capture(hook) for table in tables for hook in table.values())
     # A cause that did not come up again may lie in a hook.
     return causes & probe.causes if has_hooks else causes
 
