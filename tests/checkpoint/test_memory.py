@@ -1,5 +1,6 @@
 """Saving and loading hold a bounded buffer beside the rank's own state."""
 
+import ctypes
 import re
 import sys
 from pathlib import Path
@@ -8,7 +9,9 @@ import pytest
 import torch
 from torch import nn
 
-from tests.harness import run_engine
+from tests.harness import DEVICE, run_engine
+
+M_MMAP_THRESHOLD = -3
 
 
 def rise(call):
@@ -29,6 +32,9 @@ def test_no_rank_holds_a_second_copy(tmp_path):
     own = layers * width * width * 4 // 2
 
     def case(engine):
+        if DEVICE != "cpu":
+            # Simulated device memory lies in glibc's heap, whose gaps would count as copies.
+            ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 17)
         with torch.device("meta"):
             model = nn.Sequential(*(nn.Linear(width, width) for _ in range(layers)))
         engine.prepare(model)
