@@ -218,7 +218,7 @@ print(peak() - before, *{"jax", "tvm", "tensorstore", "transformers"} & sys.modu
 def test_memory_follows_the_largest_tensor_and_no_other_framework_is_imported(tmp_path):
     command = [sys.executable, "-c", _PEAK_GROWTH, tmp_path]
     growth, *imported = subprocess.check_output(command, text=True, timeout=300).split()
-    assert int(growth) < 80  # MiB, for 192 MiB in tensors of 4.
+    assert int(growth) < 40  # MiB, for 192 MiB in tensors of 4.
     assert imported == []
 
 

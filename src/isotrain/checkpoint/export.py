@@ -21,6 +21,7 @@ from isotrain.errors import InputError
 from isotrain.formats import files
 from isotrain.formats.base import Contents, Export, TensorInfo
 from isotrain.formats.huggingface import MAX_SHARD_BYTES, HuggingFaceWriter, stem_of
+from isotrain.formats.raw import release_freed
 from isotrain.formats.remote import RemotePath
 from isotrain.formats.safetensors_file import in_file_order
 from isotrain.formats.staging import begin_staging, move_in
@@ -130,6 +131,7 @@ def _write_weights(
             for name in names:
                 _, origin, computed = stored[name]
                 writer.write(name, converted[name] if computed else sources[origin[0]])
+                release_freed(infos[name].nbytes)
         writer.finish()
         if pretrained.is_pretrained(module) and module.is_remote_code():
             _write_code(module, staging.folder)

@@ -1,5 +1,6 @@
 """Tensors as plain little-endian bytes in C order."""
 
+import ctypes
 import mmap
 import sys
 from contextlib import suppress
@@ -14,12 +15,24 @@ from isotrain.formats.untrusted import reading
 
 _MIN_MAPPED_BYTES = 2**16  # A mapping holds a file descriptor, and reading less is quicker.
 _MADV_POPULATE_READ = 22  # One call in place of a fault for every few pages.
+_MIN_TRIMMED_BYTES = 2**20
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # Only glibc has it.
 
 
 def as_bytes(tensor: torch.Tensor) -> memoryview:
     """The bytes of a contiguous CPU tensor, without a copy."""
     flat = tensor.detach().resolve_conj().as_strided((tensor.numel(),), (1,))
     return flat.view(torch.uint8).numpy().data
+
+
+def release_freed(nbytes: int) -> None:
+    """Give the kernel the pages of a large tensor that has just been freed.
+
+    Small blocks settle in the gaps that such tensors leave in glibc's heap, so a stream of
+    tensors would otherwise take ever more memory.
+    """
+    if _malloc_trim and nbytes >= _MIN_TRIMMED_BYTES:
+        _malloc_trim(0)
 
 
 def map_bytes(file: Path, offset: int, length: int, *, all_needed: bool = True) -> torch.Tensor:

@@ -291,17 +291,17 @@ class Watchdog:
     def _look_for_standstill(self) -> None:
         """No rank waits for another, and none moves: as when the data's storage stops answering."""
         peers = self._peers
-        if any(peer.farewell or peer.waited > self._tick for peer in peers):
-            return
+        is_still = not any(peer.farewell or peer.waited > self._tick for peer in peers)
         stood, idled = min(peer.stood for peer in peers), min(peer.idled for peer in peers)
-        was_reported, self._stuck_reported = self._stuck_reported, stood > self._slow_after
-        if idled > self.timeout:
+        was_reported = self._stuck_reported
+        self._stuck_reported = is_still and stood > self._slow_after
+        if self._stuck_reported and not was_reported:
+            _say(f"for {stood:.0f} s no rank has left its line:{self._lines()}")
+        if is_still and idled > self.timeout:
             _say(verdict := f"all ranks have been stuck and idle for {idled:.0f} s:{self._lines()}")
             _say(_LONGER)
             self._condemn(verdict, 0)
             os._exit(1)
-        if self._stuck_reported and not was_reported:
-            _say(f"for {stood:.0f} s no rank has left its line:{self._lines()}")
 
     def _lines(self) -> str:
         return _listing((rank, f"at {peer.line}") for rank, peer in enumerate(self._peers))

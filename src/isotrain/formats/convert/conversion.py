@@ -20,6 +20,7 @@ from isotrain.formats.mlc.export import Export
 from isotrain.formats.mlc.quantization import SCHEMES
 from isotrain.formats.native import NativeWriter
 from isotrain.formats.orbax.writer import OrbaxWriter
+from isotrain.formats.raw import release_freed
 from isotrain.formats.recognition import open_checkpoint
 from isotrain.formats.remote import RemotePath
 from isotrain.formats.rules.schema import load_rules
@@ -130,6 +131,7 @@ def _pump(tensors: dict[str, Lazy], writer: Writer, progress: Progress) -> None:
                 ahead = reading.submit(lazies[number + 1].read)
             writer.write(name, tensor)
             del tensor
+            release_freed(sizes[number])
             done += sizes[number]
     writer.finish()
     progress(total, total)
