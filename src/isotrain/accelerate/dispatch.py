@@ -13,6 +13,7 @@ from isotrain.accelerate.dealing import Deal, filled, in_rounds
 from isotrain.batch import splitting
 from isotrain.errors import InputError
 from isotrain.runtime.mesh import Mesh
+from isotrain.runtime.rollcall import NEXT_BATCH
 
 
 class Dispatcher:
@@ -44,7 +45,7 @@ class Dispatcher:
             torch.empty((), dtype=torch.int64).random_()
             rounds = iter(())
         while True:
-            mesh.rollcall.meet("the loader's next batch")
+            mesh.rollcall.meet(NEXT_BATCH)
             if (batches := mesh.host_world.broadcast_object(next(rounds, None))) is None:
                 return
             yield batches

@@ -23,6 +23,7 @@ from isotrain.accelerate.unsupported import unsupported
 from isotrain.errors import InputError, IsotrainWarning
 from isotrain.rng import generators
 from isotrain.runtime.mesh import Mesh
+from isotrain.runtime.rollcall import NEXT_BATCH
 
 _END = object()
 
@@ -198,7 +199,7 @@ class AcceleratedLoader(DataLoader[Any]):
     def _level_peers(self) -> None:
         """Ranks that share a copy of the model are one process, and must draw as one."""
         if self._peers.size > 1:
-            self._mesh.rollcall.meet_model("the loader's next batch")
+            self._mesh.rollcall.meet_model(NEXT_BATCH)
             chosen = generators.all_generators(self._mesh.device)
             states = self._peers.broadcast_object(generators.get_states(chosen))
             generators.set_states(chosen, states)

@@ -46,6 +46,21 @@ def outputs_of(name: str, args: Any, result: Any) -> list[Tensor]:
     return [outputs] if isinstance(outputs, Tensor) else tensors_in([outputs])
 
 
+def call_name(func: Function) -> str:
+    """An operation's name as rules see it: that of its form which changes nothing in place."""
+    name = operation_name(func)
+    return (
+        "rmatmul" if name == "matmul" and func.__name__ == "__rmatmul__" else name.removesuffix("_")
+    )
+
+
+def targets_of(name: str, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    """The tensors that a call changes in place."""
+    if "out" in kwargs:
+        return tensors_in([kwargs["out"]])
+    return tensors_in(args[:1]) if name[-1] == "_" or kwargs.get("inplace") else []
+
+
 def signature_of(rule: Rule | None, call: Call) -> Signature | None:
     try:
         return rule and rule(call)
@@ -90,14 +105,11 @@ class Propagator:
         operands = tensors_in(args[:1] if name in OF_FIRST else (*args, *kwargs.values()))
         if not (tracked := self.tracked(operands)):
             return run(*args, **kwargs)
-        in_place = name[-1] == "_" or kwargs.get("inplace") or "out" in kwargs
-        targets = self.writes.targets(name, args, kwargs) if in_place else ()
+        targets = [(x, state_of(x)) for x in targets_of(name, args, kwargs)]
         if run is func and _is_of_formulas(tracked) and partial.can_extend(operands, kwargs):
             result = self._extend(func, args, kwargs, operands)
         else:
-            is_reflected = name == "matmul" and func.__name__ == "__rmatmul__"
-            plain = "rmatmul" if is_reflected else name.removesuffix("_")
-            call = Call(plain, args, kwargs, self.knows_sizes)
+            call = Call(call_name(func), args, kwargs, self.knows_sizes)
             result = self._apply(rule or rule_for(func), func, run, call, tracked)
         for target, before in targets:
             has_rows = any(not isinstance(s, Replicated | Positional) for _, s in tracked)

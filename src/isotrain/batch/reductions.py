@@ -1,6 +1,5 @@
 """The total and the count of each call that sums or averages over rows."""
 
-import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,9 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from isotrain.sharding.wrapper import Function, operation_name
-
-_signature = functools.cache(inspect.signature)
+from isotrain.sharding.wrapper import Function, arguments_of, operation_name, python_signature
 
 
 @dataclass
@@ -29,7 +26,7 @@ class Reduced:
 def reduce(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Reduced:
     """Run a call whose rule says that it sums over the rows."""
     name = operation_name(func)
-    if inspect.isfunction(func) and "reduction" in _signature(func).parameters:
+    if inspect.isfunction(func) and "reduction" in python_signature(func).parameters:
         return _loss(func, args, kwargs)
     if name.startswith("scatter_add"):
         start = args[0].clone()
@@ -71,9 +68,7 @@ def _as_mean(result: Tensor, count: Tensor | int, source: Tensor) -> Reduced:
 
 
 def _loss(func: Function, args: Any, kwargs: dict[str, Any]) -> Reduced:
-    call = _signature(func).bind(*args, **kwargs)
-    call.apply_defaults()
-    given, name = call.arguments, operation_name(func)
+    given, name = arguments_of(func, args, kwargs), operation_name(func)
     source = next(iter(given.values()))
     reduction = given["reduction"]
     if given.get("reduce") is not None or given.get("size_average") is not None:

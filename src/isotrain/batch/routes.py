@@ -5,7 +5,6 @@ No value changes, except to give BatchNorm and random draws their meaning over t
 
 from __future__ import annotations
 
-import inspect
 from dataclasses import replace
 from typing import Any
 
@@ -43,7 +42,14 @@ from isotrain.pytree import tensors_in
 from isotrain.rng import operations
 from isotrain.runtime.lines import user_site
 from isotrain.sharding.batch import BatchShard
-from isotrain.sharding.wrapper import OWN, Function, Wrapper, on_plain_tensors, operation_name
+from isotrain.sharding.wrapper import (
+    OWN,
+    Function,
+    Wrapper,
+    arguments_of,
+    on_plain_tensors,
+    operation_name,
+)
 
 READS = frozenset("tolist numpy array repr format as_int as_float index reduce_ex".split())  # noqa: SIM905
 _UNFOLLOWED = frozenset(
@@ -208,9 +214,8 @@ class LocalRoutes(Routes):
     # Layers that look at the whole batch.
 
     def _batch_norm(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
-        call = inspect.signature(func).bind(*args, **kwargs)
-        call.apply_defaults()
-        x, mean, var, weight, bias, training, momentum, eps = call.arguments.values()
+        given = arguments_of(func, args, kwargs)
+        x, mean, var, weight, bias, training, momentum, eps = given.values()
         tracker, state = self._tracker, state_of(x)
         if not training:
             return self.follow(func, args, kwargs)

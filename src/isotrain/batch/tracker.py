@@ -36,6 +36,7 @@ from isotrain.errors import InputError, IsotrainError, WarnOnce
 from isotrain.rng.shared import Randomness
 from isotrain.runtime.lines import Site, user_site
 from isotrain.runtime.mesh import Mesh
+from isotrain.runtime.rollcall import NEXT_BATCH
 from isotrain.sharding.batch import BatchShard
 from isotrain.sharding.wrapper import full_tensor_of
 from isotrain.torch_internals import own_buffers, version, without_modes
@@ -133,7 +134,7 @@ class RowTracker:
         if len(shape) < 2 or shape[0] != 1 or (batch.rows == 1 and batch.rows_first):
             return None
         own = [0 if batch.dummy else shape[1]]
-        counts = [n for (n,) in self.mesh.rollcall.meet_data("the loader's next batch", own)]
+        counts = [n for (n,) in self.mesh.rollcall.meet_data(NEXT_BATCH, own)]
         offset = 0 if batch.dummy else sum(counts[: self.mesh.data.index])
         return replace(batch, rows=shape[1], offset=offset, total=sum(counts), packed=True)
 

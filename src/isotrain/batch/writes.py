@@ -46,13 +46,6 @@ class Writes:
         # By storage: what was written there, if it is in doubt.
         self.overwritten: weakref.WeakKeyDictionary[Any, Unknown] = weakref.WeakKeyDictionary()
 
-    @staticmethod
-    def targets(name: str, args: Any, kwargs: dict[str, Any]) -> list[tuple[Tensor, Any]]:
-        """What a call is about to change, each with its state."""
-        given = kwargs.get("out", args[0] if args else None)
-        listed = given if isinstance(given, list | tuple) else [given]
-        return [(x, state_of(x)) for x in listed if isinstance(x, Tensor)]
-
     def with_overwritten(self, operands: list[Tensor]) -> list[tuple[Tensor, RowState]]:
         found = []
         for x in operands:
@@ -72,7 +65,8 @@ class Writes:
         if root is None:
             if from_rows:
                 self.warn_of_weight()
-                set_state(target, None) if state else None
+                if state:
+                    set_state(target, None)
             return
         if (
             isinstance(state, Unknown)

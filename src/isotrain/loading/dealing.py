@@ -12,9 +12,9 @@ from isotrain.batch.splitting import Loaded
 from isotrain.runtime import objects
 from isotrain.runtime.group import Group
 from isotrain.runtime.mesh import DATA_AXES, Mesh
+from isotrain.runtime.rollcall import NEXT_BATCH
 
 Bytes = bytes | memoryview
-NEXT_BATCH = "the loader's next batch"
 
 
 class Dealer:

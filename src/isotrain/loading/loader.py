@@ -60,8 +60,8 @@ class PreparedLoader(DataLoader[Any]):
         # The same loader under another identity, so that the Engine can tell when it is dropped.
         attributes, loader = vars(loader), object.__new__(type(loader))
         object.__setattr__(loader, "__dict__", attributes)
-        batch = training.tracker
-        self.original, self._batch, self._training = loader, batch, training
+        tracker = training.tracker
+        self.original, self._tracker, self._training = loader, tracker, training
         self._samplers = samplers_of(loader)
         if any(isinstance(s, DistributedSampler) and s.num_replicas > 1 for s in self._samplers):
             raise InputError(
@@ -77,9 +77,9 @@ class PreparedLoader(DataLoader[Any]):
         self._length: int | None = None
         self._source: Source
         if self._streamed or self._has_own_part(loader):
-            self._source = Streamed(loader, batch, training.checkpointer.covers)
+            self._source = Streamed(loader, tracker, training.checkpointer.covers)
         else:
-            self._source = Indexed(loader, batch)
+            self._source = Indexed(loader, tracker)
         self.entry = LoaderState(self)
         self.epoch = 0
         self.rows: int | None = None
@@ -91,7 +91,7 @@ class PreparedLoader(DataLoader[Any]):
 
     def _has_own_part(self, loader: DataLoader[Any]) -> bool:
         """Otherwise the same indexes must mean the same rows on every rank."""
-        group = self._batch.mesh.host_world
+        group = self._tracker.mesh.host_world
         if not (parts := _distinct_parts(loader.dataset, group)):
             return False
         lengths = group.gather_numbers([len(loader)])
@@ -126,7 +126,7 @@ class PreparedLoader(DataLoader[Any]):
             return self._batches(items, this)
 
     def _batches(self, items: Iterator[Item], this: _Pass) -> Iterator[Any]:
-        batch, first_step, resumed = self._batch, self._training.phase.step, this.position > 0
+        tracker, first_step, resumed = self._tracker, self._training.phase.step, this.position > 0
         finished = False
         try:
             while True:
@@ -138,7 +138,7 @@ class PreparedLoader(DataLoader[Any]):
                         break
                     loaded, this.order, this.place = item
                     if loaded.warning:
-                        batch.warn(loaded.warning, loaded.warning)
+                        tracker.warn(loaded.warning, loaded.warning)
                     rows, self.rows = self._training.next_batch(items, loaded), loaded.samples
                 this.position += 1
                 self._passes = [*(other for other in self._passes if other is not this), this]
@@ -146,7 +146,7 @@ class PreparedLoader(DataLoader[Any]):
                 self._loaded = None
             finished = True
         finally:
-            batch.loaded.pop(items, None)
+            tracker.loaded.pop(items, None)
             trained = self._training.phase.step != first_step or (resumed and finished)
             if trained and (finished or this in self._passes[-1:]):
                 self._passes, self._loaded, self._feeds_steps = [this] * (not finished), None, True

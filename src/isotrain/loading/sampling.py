@@ -13,10 +13,10 @@ from torch.utils import data
 from isotrain.batch.tracker import RowTracker
 from isotrain.errors import IsotrainError
 from isotrain.loading import inspection
-from isotrain.loading.dealing import NEXT_BATCH
 from isotrain.loading.inspection import Difference, RankWatch
 from isotrain.loading.source import Start, distinct_readers
 from isotrain.rng import generators
+from isotrain.runtime.rollcall import NEXT_BATCH
 
 # Their order follows from their attributes and the generators' state at their first batch.
 _REPEATABLE = (

@@ -22,7 +22,7 @@ from isotrain.batch.tracker import RowTracker
 from isotrain.errors import IsotrainError
 from isotrain.loading import comparing, fetching, inspection, seeking
 from isotrain.loading.collating import Collator
-from isotrain.loading.dealing import NEXT_BATCH, Dealer
+from isotrain.loading.dealing import Dealer
 from isotrain.loading.fetching import WorkerStart
 from isotrain.loading.inspection import Difference, RankWatch
 from isotrain.loading.sampling import samplers_of
@@ -30,6 +30,7 @@ from isotrain.loading.seeking import Bookmark
 from isotrain.loading.source import Item, Start, distinct_readers
 from isotrain.rng import generators
 from isotrain.runtime import objects
+from isotrain.runtime.rollcall import NEXT_BATCH
 
 _log = logging.getLogger(__name__)
 

@@ -269,7 +269,7 @@ def template_for(state: RowState | None, inputs: Sequence[RowState]) -> Template
     return None
 
 
-def with_states(output: Any, templates: list[Template], inputs: list[RowState]) -> Any:
+def with_states(output: Any, templates: list[Template], inputs: Sequence[RowState]) -> Any:
     results = [output] if type(output) is Tensor else pytree.tensors(output)
     for result, template in zip(results, templates, strict=False):
         if not isinstance(result, nn.Parameter):

@@ -41,13 +41,13 @@ def find_experts(model: nn.Module) -> dict[str, nn.Module]:
 
 
 class ExpertParallel:
-    def __init__(self, model: nn.Module, batch: RowTracker, store: Store) -> None:
-        self._batch, self._store, self._mesh = batch, store, batch.mesh
+    def __init__(self, model: nn.Module, tracker: RowTracker, store: Store) -> None:
+        self._tracker, self._store, self._mesh = tracker, store, tracker.mesh
         ranks = self._mesh.layout.ep
         self._modules = find_experts(model) if ranks > 1 else {}
         self._weights = {id(p) for m in self._modules.values() for p in m.parameters(recurse=False)}
         if ranks > 1 and not self._modules:
-            batch.warn(
+            tracker.warn(
                 f"ep {type(model).__name__}",
                 f"ep={ranks} has no effect on {type(model).__name__}, which has no layer of "
                 "stacked experts. Use isotrain.nn.MoE, or leave ep out.",
@@ -130,7 +130,7 @@ class ExpertParallel:
                 return route(module, forward, experts, *plain)
 
         routes = current_routes()
-        follow = self._batch.propagator.follow if routes is None else routes.follow
+        follow = self._tracker.propagator.follow if routes is None else routes.follow
         with without_modes():
             return follow(_experts, given, {}, run, leading(operands=3))  # type: ignore[no-any-return]
 

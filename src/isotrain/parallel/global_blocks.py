@@ -55,30 +55,32 @@ class GlobalBare(Bare):
             return super().__call__(forward, args, kwargs)
         compiled = self._compiled or (forward if is_compiled(forward) else None)
         with without_modes():
-            arguments = self._with_rows((args, kwargs))
-            verdict = self._global_verdict(eagerly(forward), arguments, compiled is not None)
+            arguments, inputs = self._with_rows((args, kwargs))
+            verdict = self._global_verdict(forward, arguments, inputs, compiled is not None)
             if verdict is not None and verdict.cuts:
                 arguments = self._cut(arguments, verdict.cuts)
+                inputs = _shards_in(arguments)
         if verdict is None or verdict.results is None:
             # The block may change what it was passed, so it gets no copy.
             return eagerly(forward)(*args, **kwargs)
         self._view.propagator.parallel_calls += self._has_weights
-        inputs = _shards_in(arguments)
         with self._view.local.mode.alone() if verdict.needs_mode else without_row_tracking():
             output = (compiled or forward)(*arguments[0], **arguments[1])
         for path, template in verdict.stored:
             set_state(at_path(arguments, path), template(inputs))
         return with_states(output, verdict.results, inputs)
 
-    def _with_rows(self, arguments: Arguments) -> Arguments:
+    def _with_rows(self, arguments: Arguments) -> tuple[Arguments, list[Shard]]:
         """After a gather, the rows are sharded again where the next block begins."""
         tensors, batch = pytree.tensors(arguments), self._tracker.batch
         for x in tensors:
             self._view.propagator.usable(x, state_of(x))
-        if batch is None or batch.documents or not tensors or _shards_in(arguments):
-            return arguments
-        is_rows = is_replicated(tensors[0]) and tensors[0].shape[:1] == (batch.total,) != (1,)
-        return self._cut(arguments, {0: 0}, batch) if is_rows else arguments
+        shards = [state for state in map(state_of, tensors) if type(state) is Shard]
+        if shards or not tensors or batch is None or batch.documents:
+            return arguments, shards
+        if is_replicated(tensors[0]) and tensors[0].shape[:1] == (batch.total,) != (1,):
+            arguments = self._cut(arguments, {0: 0}, batch)
+        return arguments, _shards_in(arguments)
 
     def _cut(
         self, arguments: Arguments, cuts: dict[int, int], batch: BatchShard | None = None
@@ -92,12 +94,12 @@ class GlobalBare(Bare):
         return pytree.map_tensors(own, arguments)  # type: ignore[no-any-return]
 
     def _global_verdict(
-        self, run: Forward, arguments: Arguments, compiles: bool
+        self, forward: Forward, arguments: Arguments, shards: list[Shard], compiles: bool
     ) -> _GlobalVerdict | None:
         if not (self._tracker.mesh.phase.in_forward or in_backward()):
             # Called by itself, so no forward pass has forked the RNG for its rows.
             return None
-        if any(self._hooks) or (key := self._key(arguments)) is None:
+        if not shards or any(self._hooks) or (key := self._key(arguments, shards[0])) is None:
             self._wrap_children()
             return None
         earlier: Any = self._verdicts.get(key)
@@ -108,17 +110,15 @@ class GlobalBare(Bare):
         if changes > _MOST_CHANGES:
             earlier.results = None
             return None
-        verdict = self._agreed(run, arguments, compiles)
+        verdict = self._agreed(eagerly(forward), arguments, compiles)
         self._remember(key, replace(verdict, changes=changes))
         if verdict.results is None:
             self._wrap_children()
         return verdict
 
-    def _key(self, arguments: Arguments) -> Hashable | None:
+    def _key(self, arguments: Arguments, first: Shard) -> Hashable | None:
         """All that a verdict may depend on, alike on every rank. None if there can be none."""
-        if not (shards := _shards_in(arguments)):
-            return None
-        total, ranks = shards[0].batch.total or 1, self._tracker.mesh.data.size
+        total, ranks = first.batch.total or 1, self._tracker.mesh.data.size
         key: list[Any] = [self._module.training, torch.is_grad_enabled(), total < 2 * ranks]
         key += arguments[1]
         for leaf in pytree.leaves((arguments[0], [*arguments[1].values()])):

@@ -39,8 +39,9 @@ from isotrain.parallel.micro_batches import LossFunction, MicroBatches, loss_and
 from isotrain.parallel.model import ParallelModel
 from isotrain.parallel.pipeline.pipeline import Pipeline
 from isotrain.precision.policy import Policy
-from isotrain.rng.agreement import NEXT_BATCH, StreamAgreement
+from isotrain.rng.agreement import StreamAgreement
 from isotrain.runtime.lines import user_site
+from isotrain.runtime.rollcall import NEXT_BATCH
 from isotrain.sharding.batch import BatchShard
 from isotrain.sharding.wrapper import Function, Wrapper
 from isotrain.torch_internals import backward_on_this_thread, in_backward, without_modes

@@ -14,12 +14,12 @@ from isotrain.rng.shared import Randomness
 from isotrain.runtime.exchange import Table
 from isotrain.runtime.lines import user_site
 from isotrain.runtime.mesh import Mesh
+from isotrain.runtime.rollcall import NEXT_BATCH
 
 # A digest has a field each for torch's, numpy's and Python's generators.
 _BITS = 21
 _FIELDS = [((1 << _BITS) - 1) << _BITS * place for place in range(3)]
 _NOT_SHARED = -1
-NEXT_BATCH = "the loader's next batch"
 
 
 class _Report(NamedTuple):

@@ -33,6 +33,8 @@ _PAYLOAD = 7
 # Steps in which no rank may do anything alone, before the others stop waiting for it.
 STEADY_AFTER = 16
 _OTHER = "another call"
+# The name of a call at which several packages meet.
+NEXT_BATCH = "the loader's next batch"
 
 
 class Rounds:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -54,6 +55,16 @@ def operation_name(func: Function) -> str:
     if name.startswith("__"):
         return _DUNDERS.get(name.strip("_"), name.strip("_"))
     return name
+
+
+python_signature = functools.cache(inspect.signature)
+
+
+def arguments_of(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """All arguments of a call of a Python function, by name and in the order of its signature."""
+    call = python_signature(func).bind(*args, **kwargs)
+    call.apply_defaults()
+    return call.arguments
 
 
 @functools.cache

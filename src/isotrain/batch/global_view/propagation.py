@@ -18,7 +18,7 @@ from isotrain.batch.alignment import result_dim, without_rows
 from isotrain.batch.formula import Partial
 from isotrain.batch.global_view.redistribute import Redistributor, Stamp, ViewOfWhole, moved
 from isotrain.batch.mode import Args, Kwargs
-from isotrain.batch.propagation import OF_FIRST, outputs_of, signature_of
+from isotrain.batch.propagation import OF_FIRST, call_name, outputs_of, signature_of, targets_of
 from isotrain.batch.rules import Call, Rule, Signature, rule_for
 from isotrain.batch.states import STATE, Positional, RowState, Shard, Unknown, set_state, state_of
 from isotrain.batch.tracker import RowTracker
@@ -92,7 +92,7 @@ class GlobalPropagator:
                 "given rows of the batch. Pass it engine.gather(x)."
             )
         tracked = [(x, s) for x in operands if isinstance(s := x.__dict__.get(STATE), RowState)]
-        targets = _targets(name, args, kwargs)
+        targets = targets_of(name, args, kwargs)
         if not (tracked or targets):
             return run(*args, **kwargs)
         if fresh := {id(x): new for x, s in tracked if (new := self.usable(x, s)) is not x}:
@@ -102,9 +102,7 @@ class GlobalPropagator:
             if shards or not partial.can_extend(operands, kwargs):
                 self.rows.require_whole_batch(f"{name}, which is given a sum or mean over rows,")
             return partial.extend(func, args, kwargs, operands, None)[0]
-        is_reflected = name == "matmul" and func.__name__ == "__rmatmul__"
-        plain = "rmatmul" if is_reflected else name.removesuffix("_")
-        call = GlobalCall(plain, args, kwargs, True, self.rows)
+        call = GlobalCall(call_name(func), args, kwargs, True, self.rows)
         if not shards:
             return self._on_replicated(func, run, call, tracked, targets)
         if in_unintercepted_function() and any(x.requires_grad for x, _ in shards):
@@ -123,7 +121,7 @@ class GlobalPropagator:
         if plan and not targets:
             wholes = {id(x): self.gathered(x, name) for x in plan}
             return self.follow(func, *_replaced(args, kwargs, wholes), run, rule)
-        if plain in _IDEMPOTENT and len(args) == 1 and not kwargs:
+        if call.name in _IDEMPOTENT and len(args) == 1 and not kwargs:
             return self._in_two_steps(func, *shards[0])
         return self.on_whole(func, args, kwargs, run)
 
@@ -302,7 +300,7 @@ class GlobalPropagator:
         stamps = {key: self.rows.stamp(whole) for key, whole in wholes.items()}
         given, named = _replaced(args, kwargs, wholes)
         result = run(*given, **named)
-        targets = _targets(name, args, kwargs)
+        targets = targets_of(name, args, kwargs)
         self._written([x for x in targets if id(x) not in shards])
         for key, whole in wholes.items():
             if stamps[key] != self.rows.stamp(whole) or any(id(x) == key for x in targets):
@@ -356,12 +354,6 @@ class GlobalPropagator:
 
 def _state(operand: Any) -> RowState | None:
     return state_of(operand) if isinstance(operand, Tensor) else None
-
-
-def _targets(name: str, args: Args, kwargs: Kwargs) -> list[Tensor]:
-    if "out" in kwargs:
-        return tensors_in([kwargs["out"]])
-    return tensors_in(args[:1]) if name[-1] == "_" or kwargs.get("inplace") else []
 
 
 def _replaced(args: Args, kwargs: Kwargs, by_identity: dict[int, Tensor]) -> tuple[Args, Kwargs]:

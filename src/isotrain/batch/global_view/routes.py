@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import math
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -32,8 +31,10 @@ from isotrain.sharding.wrapper import (
     Function,
     Nesting,
     Wrapper,
+    arguments_of,
     on_plain_tensors,
     operation_name,
+    python_signature,
 )
 from isotrain.torch_internals import in_backward, in_recomputation
 
@@ -116,7 +117,7 @@ class GlobalRoutes(Routes):
         if in_backward() or self._tracker.mesh.phase.in_backward_call:
             # Also a reentrant checkpoint's, inside the pass that the Engine runs.
             return self._draws.looking_inside(func)(*args, **kwargs)
-        given = inspect.signature(func).bind(*args, **kwargs).arguments
+        given = python_signature(func).bind(*args, **kwargs).arguments
         outputs = tensors_in([given.pop("self", None), given.pop("tensors", None)])
         start = given.pop("gradient" if "gradient" in given else "grad_tensors", None)
         starts = start if isinstance(start, list | tuple) else [start] * len(outputs)
@@ -264,16 +265,15 @@ class GlobalRoutes(Routes):
         return self.rows.all_reduce(joined, func.__name__), *last
 
     def _batch_norm(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
-        call = inspect.signature(func).bind(*args, **kwargs)
-        call.apply_defaults()
-        x, mean, var, weight, bias, training, momentum, eps = call.arguments.values()
+        given = arguments_of(func, args, kwargs)
+        x, mean, var, weight, bias, training, momentum, eps = given.values()
         if not training or type(state_of(x)) is not Shard:
             return self.follow(func, args, kwargs)
         self.rows.require_whole_batch("BatchNorm")
 
         def run(x: Tensor) -> Any:
             if type(state := state_of(x)) is not Shard or not self._tracker.over_ranks:
-                return func(x, *[*call.arguments.values()][1:])
+                return func(x, mean, var, weight, bias, training, momentum, eps)
             options = momentum, eps, self._tracker.mesh, state.batch.dummy
 
             def normalize(*tensors: Any) -> Tensor:

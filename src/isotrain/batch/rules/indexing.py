@@ -55,9 +55,10 @@ class _Index:
                 self._slice(entry, dim)
             elif getattr(entry, "ndim", 0):
                 places.append(len(self.result))
-                self._mask(entry, dim, alone=len(arrays) == 1) if _is_mask(entry) else self._array(
-                    entry, dim, arrays
-                )
+                if _is_mask(entry):
+                    self._mask(entry, dim, alone=len(arrays) == 1)
+                else:
+                    self._array(entry, dim, arrays)
             elif (
                 isinstance(entry, Integral | Tensor)
                 and not isinstance(entry, bool)

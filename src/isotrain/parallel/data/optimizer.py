@@ -6,7 +6,7 @@ import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, optim
@@ -29,6 +29,16 @@ ELEMENTWISE = (
     *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
     *(optim.Adagrad, optim.Adadelta, optim.RMSprop, optim.Rprop, optim.ASGD),
 )
+
+
+class _Proxy(NamedTuple):
+    parameter: Tensor
+    tensor: Tensor
+    spec: ShardingSpec | None
+    # Set if this rank's shard of it is about to change.
+    bucket: Bucket | None
+    # The parameter's state before the step.
+    state: dict[str, Any] | None
 
 
 class ParallelOptimizer:
@@ -150,18 +160,16 @@ class ParallelOptimizer:
     def _update(self, **kwargs: Any) -> None:
         assert self._store is not None
         store, started = self._store, list[Bucket]()
-        with self._with_proxies() as (stepped, originals):
+        with self._with_proxies() as proxies:
+            stepped = {id(each.tensor): each.bucket for each in proxies if each.bucket}
             if self._offload is not None:
+                originals = {new: old for old, new, *_ in proxies if new is not old}
                 self._offload.step(self.own_step, originals)
             elif self._elementwise and not kwargs:
-                homes: dict[Tensor, Bucket] = {
-                    record.parameter: record.bucket for record in stepped
-                }
-                buckets = {new: homes[old] for new, old in originals.items() if old in homes}
-                started = step_and_all_gather(self.optimizer, self.own_step, buckets)
+                started = step_and_all_gather(self.optimizer, self.own_step, stepped)
             else:
                 self.own_step(**kwargs)
-        store.all_gather({record.bucket for record in stepped} - {*started})
+        store.all_gather({*stepped.values()} - {*started})
         for bucket in started:
             bucket.wait()
 
@@ -175,44 +183,41 @@ class ParallelOptimizer:
         return None if as_it_is else (record, spec)
 
     @contextmanager
-    def _with_proxies(self) -> Iterator[tuple[list[ParamRecord], dict[Tensor, Tensor]]]:
-        """Swap the proxies in.
-
-        Yields the parameters whose shards are about to change, and each proxy's parameter.
-        """
+    def _with_proxies(self) -> Iterator[list[_Proxy]]:
+        """Swap the proxies in, with their gradients and their state."""
         assert self._store is not None
         optimizer = self.optimizer
         groups, state = [dict(group) for group in optimizer.param_groups], optimizer.state
         optimizer.state = defaultdict(dict, shared_state(optimizer))
-        proxies: list[tuple[Tensor, Tensor, ShardingSpec | None]] = []
-        stepped, disguises = [], {}
+        proxies: list[_Proxy] = []
+        disguises = {}
         try:
             for group in optimizer.param_groups:
                 parameters, group["params"] = group["params"], []
                 for parameter in parameters:
-                    proxy, spec, entries = parameter, None, state.get(parameter)
+                    proxy, spec, bucket, entries = parameter, None, None, state.get(parameter)
                     if (place := self._spec_of(parameter)) is not None:
                         record, spec = place
                         self._store.check_in_place(record)
                         proxy = self._proxy(record, spec)
                         if spec is record.divided and proxy.grad is not None:
-                            stepped.append(record)
+                            bucket = record.bucket
                         if not self._elementwise:
                             disguises[parameter], proxy = proxy, parameter
                     if entries is not None:
                         optimizer.state[proxy] = self._inward(entries, parameter, spec)
                     group["params"].append(proxy)
-                    proxies.append((parameter, proxy, spec))
+                    proxies.append(_Proxy(parameter, proxy, spec, bucket, entries))
                 self._choose_fused(group)
             with turned_into(disguises):
-                yield stepped, {new: old for old, new, _ in proxies if new is not old}
+                yield proxies
         finally:
-            for parameter, proxy, spec in proxies:
+            for parameter, proxy, spec, _, before in proxies:
                 if proxy is not parameter:
                     proxy.grad = None
                 if (entries := optimizer.state.get(proxy)) is not None:
                     if proxy is not parameter and spec is not None:
-                        entries = _outward(entries, state.get(parameter, {}), proxy, spec)
+                        entries = _outward(entries, before or {}, proxy, spec)
                     state[parameter] = entries
             for group, given in zip(optimizer.param_groups, groups, strict=True):
                 group.update({key: given[key] for key in ("params", "fused") if key in given})
@@ -252,19 +257,18 @@ class ParallelOptimizer:
 
     def _choose_fused(self, group: dict[str, Any]) -> None:
         left_to_torch = group.get("fused", False) is None and group.get("foreach") is None
-        if isinstance(self.optimizer, optim.Adam) and self._elementwise and left_to_torch:
-            tensors = group["params"]
-            if (
-                all(p.is_floating_point() and p.is_contiguous() for p in tensors)
-                and not group["capturable"]
-            ):
-                group["fused"] = True
-                for p in tensors:
-                    # The fused kernels keep their step counts beside the weights.
-                    if (entries := self.optimizer.state.get(p)) and entries[
-                        "step"
-                    ].device != p.device:
-                        entries["step"] = entries["step"].to(p.device, torch.float32)
+        if not (isinstance(self.optimizer, optim.Adam) and self._elementwise and left_to_torch):
+            return
+        tensors = group["params"]
+        if group["capturable"] or not all(
+            p.is_floating_point() and p.is_contiguous() for p in tensors
+        ):
+            return
+        group["fused"] = True
+        # The fused kernels keep their step counts beside the weights.
+        for p in tensors:
+            if (entries := self.optimizer.state.get(p)) and entries["step"].device != p.device:
+                entries["step"] = entries["step"].to(p.device, torch.float32)
 
     def parameters(self) -> list[dict[str, Tensor]]:
         names = self._names()

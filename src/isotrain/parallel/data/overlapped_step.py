@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, optim
+from torch import optim
 
 from isotrain.parallel.data.buckets import Bucket
 
@@ -16,11 +16,12 @@ MOST, LEAST_BYTES = 4, 32 << 20
 
 
 def step_and_all_gather(
-    optimizer: optim.Optimizer, hooked_step: Callable[..., Any], buckets: Mapping[Tensor, Bucket]
+    optimizer: optim.Optimizer, hooked_step: Callable[..., Any], buckets: Mapping[int, Bucket]
 ) -> list[Bucket]:
     """Step an elementwise optimizer. Returns those of its tensors' buckets that are being gathered.
 
-    The early portions run as the closure of one call, so that whatever wraps the step runs once.
+    `buckets` has each tensor's, by its `id`. The early portions run as the closure of one call,
+    so that whatever wraps the step runs once.
     """
     plain_step, groups = inspect.unwrap(type(optimizer).step), optimizer.param_groups
     # The others' gathers overlap with the forward pass, or send nothing.
@@ -44,7 +45,7 @@ def step_and_all_gather(
 
     def keep_only(turn: int | None) -> None:
         for group, own in zip(groups, tensors, strict=True):
-            group["params"] = [t for t in own if turns.get(buckets.get(t)) == turn]  # type: ignore[arg-type]
+            group["params"] = [t for t in own if turns.get(buckets.get(id(t))) == turn]  # type: ignore[arg-type]
 
     @torch.no_grad()
     def early() -> None:

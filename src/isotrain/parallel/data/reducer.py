@@ -422,9 +422,10 @@ class Reducer:
             pending = groups.replicas.all_reduce(result, wait=False)
         yield
         pending.wait()
+        adds = self._adds_to_earlier and bool(self._earlier)
         for record in records:
             flat = result[record.within_shard if bucket.shards_gradients else record.within_bucket]
-            if self._adds_to_earlier and self._add_in_place(record, flat):
+            if adds and self._add_in_place(record, flat):
                 continue
             if record in self._summed:
                 self._summed[record] += flat

@@ -51,20 +51,20 @@ class _Fused(Replacement):
     def __init__(self, module: nn.Module, kernel: Kernel) -> None:
         super().__init__(module, "fused")
         self._kernel = kernel
-        self._largest = max((p.numel() for p in module.parameters()), default=0)
+        self._is_tiny = all(is_tiny(p.numel()) for p in module.parameters())
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         result = None
-        if len(args) == 1 and not kwargs and isinstance(args[0], Tensor) and self._gains(args[0]):
-            result = self._kernel(self.__self__, args[0])
+        if len(args) == 1 and not kwargs and isinstance(x := args[0], Tensor) and self._gains(x):
+            result = self._kernel(self.__self__, x)
         return self.__wrapped__(*args, **kwargs) if result is None else result
 
     def _gains(self, x: Tensor) -> bool:
         if torch.compiler.is_compiling():
             return False
-        if type(x) is Tensor and is_tiny(self._largest) and is_tiny(x.numel()):
-            return False
-        return kernels.can_fuse(x)
+        return not (
+            self._is_tiny and type(x) is Tensor and is_tiny(x.numel())
+        ) and kernels.can_fuse(x)
 
 
 def _linear(layer: nn.Linear, x: Tensor) -> Tensor:

@@ -7,8 +7,6 @@ kernel, and turns into the plain tensor, in place, at any other use.
 
 from __future__ import annotations
 
-import functools
-import inspect
 import math
 import weakref
 from collections.abc import Callable
@@ -26,7 +24,7 @@ from isotrain.kernels.checks import recording_apart
 from isotrain.kernels.cross_entropy import chunk_rows, has_kernel
 from isotrain.kernels.dispatch import are_alike, autocast_dtype, kernel_for, needs_gradient
 from isotrain.kernels.weights import fits_linear
-from isotrain.sharding.wrapper import Function, Nesting, Wrapper, operation_name
+from isotrain.sharding.wrapper import Function, Nesting, Wrapper, arguments_of, operation_name
 from isotrain.torch_internals import (
     is_whole_pass,
     keeps_graph,
@@ -43,7 +41,6 @@ from isotrain.torch_internals import (
 
 _RESHAPES = frozenset({"view", "reshape", "flatten", "contiguous"})
 _CASTS = frozenset({"float", "double", "to"})
-_signature = functools.cache(inspect.signature)
 
 
 @kernel_for(kernels.linear)
@@ -241,9 +238,7 @@ class Logits(Wrapper):
         return origin.head.promise(rows, form, self, lambda source: func(source, *args, **kwargs))
 
     def _cross_entropy(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
-        call = _signature(F.cross_entropy).bind(*args, **kwargs)
-        call.apply_defaults()
-        given, origin = call.arguments, self.origin
+        given, origin = arguments_of(F.cross_entropy, args, kwargs), self.origin
         target, ignored, head = given["target"], given["ignore_index"], origin.head
         options = [given[key] for key in ("weight", "size_average", "reduce")]
         if given["input"] is not self or any(x is not None for x in options):

@@ -41,11 +41,11 @@ class StagedBlock:
         block: nn.Module,
         stage: int,
         pipeline: Pipeline,
-        batch: RowTracker,
+        tracker: RowTracker,
         store: Store,
     ) -> None:
         self._name, self._block, self._stage = name, block, stage
-        self._pipeline, self._batch, self._store = pipeline, batch, store
+        self._pipeline, self._tracker, self._store = pipeline, tracker, store
         self._own_forward, self._kind = block.forward, _kind(block)
 
     def __call__(self, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -68,7 +68,7 @@ class StagedBlock:
                 values = self._checked(outputs.flatten(output), outline.metas)
                 known = {cause for x in given for cause in causes_of(x)}
                 found = (cause for x in pytree.tensors(output) for cause in causes_of(x))
-                self._batch.warn_of(cause for cause in found if cause not in known)
+                self._tracker.warn_of(cause for cause in found if cause not in known)
             else:
                 for (number, name), meta in outline.stored.items():
                     stand_in = StoredOnStage.of(self._name, meta, pipeline.p2p.device)
@@ -77,7 +77,7 @@ class StagedBlock:
             pairs = zip(outline.metas, values, strict=True)
             staged = [Staged.following(inputs, pipeline, stage, *pair) for pair in pairs]
             return outline.fill(
-                staged, given, batch_of(given) or self._batch.batch or BatchShard(1)
+                staged, given, batch_of(given) or self._tracker.batch or BatchShard(1)
             )
 
     def _call(self, forward: Forward, modes: Modes, arguments: Any, values: list[Tensor]) -> Any:
@@ -119,14 +119,14 @@ class StagedBlock:
                     if x is not known[number].get(name)
                 }
             if host_draws() != draws:
-                self._batch.warn(
+                self._tracker.warn(
                     "host draws in a block",
                     f"The block {self._name!r} draws from Python's or numpy's generator, which "
                     "then differs between stages, also for the loop's own draws. Draw with torch.",
                 )
             return outline
 
-        batch, in_micro_batch = self._batch.batch, self._batch.mesh.phase.in_micro_batch
+        batch, in_micro_batch = self._tracker.batch, self._tracker.mesh.phase.in_micro_batch
         state = (
             block.training,
             in_micro_batch,

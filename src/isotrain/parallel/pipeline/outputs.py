@@ -83,15 +83,8 @@ class OutputMeta:
 
         for tensor, state in zip(staged, self.states, strict=False):
             if isinstance(state, Shard):
-                set_state(
-                    tensor,
-                    dataclasses.replace(
-                        state,
-                        batch=dataclasses.replace(batch, packed=True)
-                        if state.batch.packed
-                        else batch,
-                    ),
-                )
+                own = dataclasses.replace(batch, packed=True) if state.batch.packed else batch
+                set_state(tensor, dataclasses.replace(state, batch=own))
             elif isinstance(state, Unknown | Partial):
                 set_state(
                     tensor, (not given and presumed_state(tensor, inputs)) or Unknown(batch, given)

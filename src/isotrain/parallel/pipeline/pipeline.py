@@ -49,8 +49,8 @@ _HIDDEN_OUTPUTS = ("output_attentions", "output_router_logits")
 
 
 class Pipeline(LossOwner):
-    def __init__(self, batch: RowTracker, store: Store) -> None:
-        self._batch, self._store, self._mesh = batch, store, batch.mesh
+    def __init__(self, tracker: RowTracker, store: Store) -> None:
+        self._tracker, self._store, self._mesh = tracker, store, tracker.mesh
         layout = self._mesh.layout
         self.p2p = P2P(self._mesh)
         self._last = layout.pp * stages_a_rank(layout) - 1
@@ -62,7 +62,7 @@ class Pipeline(LossOwner):
         self.micro_batch: object | None = None
         # The name of the block whose forward is running.
         self.block: str | None = None
-        self.shapes = ShapeInference(batch)
+        self.shapes = ShapeInference(tracker)
         self._models: list[nn.Module] = []
         self._buffers: list[tuple[dict[str, Any], str, int]] = []
         # The numbers of the autograd nodes that each block call made, and the block.
@@ -108,8 +108,8 @@ class Pipeline(LossOwner):
     def run_model(self, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A forward pass. In the plain loop it goes in micro-batches, which fill the pipeline."""
         self._refuse_hidden_outputs(kwargs)
-        batch, rows = self._batch, splitting.count_rows((args, kwargs)) or 1
-        micro, own = 1 if self.phase.scheduled else self._mesh.layout.micro, batch.batch
+        rows = splitting.count_rows((args, kwargs)) or 1
+        micro, own = 1 if self.phase.scheduled else self._mesh.layout.micro, self._tracker.batch
         # A rank with one row must take the same way as those with two.
         has_more = own is not None and (own.total or 0) > self._mesh.data.size
         self.reached = 0
@@ -122,7 +122,7 @@ class Pipeline(LossOwner):
         return output
 
     def _in_micro_batches(self, forward: Forward, arguments: Any, rows: int) -> Any:
-        tracker, results = self._batch, []
+        tracker, results = self._tracker, []
         with without_modes():
             whole = tracker.batch_in(arguments)
             count = min(self._mesh.layout.micro, splitting.most_parts(whole, rows))

@@ -49,9 +49,9 @@ def _without_logs(mode: Any) -> Iterator[None]:
 
 
 class ShapeInference:
-    def __init__(self, batch: RowTracker) -> None:
-        self._batch = batch
-        self._device = batch.mesh.device
+    def __init__(self, tracker: RowTracker) -> None:
+        self._tracker = tracker
+        self._device = tracker.mesh.device
         # Results that this step and the one before have used, and those that took fake tensors.
         self._recent: dict[Hashable, Any] = {}
         self._previous: dict[Hashable, Any] = {}
@@ -66,7 +66,7 @@ class ShapeInference:
             torch.is_grad_enabled(),
             torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind),
         )
-        if (step := self._batch.mesh.phase.step) != self._step or len(self._recent) > _REMEMBERED:
+        if (step := self._tracker.mesh.phase.step) != self._step or len(self._recent) > _REMEMBERED:
             self._step, self._previous, self._recent = step, self._recent, {}
         for results in (self._recent, self._previous, self._costly):
             if key in results:
@@ -83,7 +83,7 @@ class ShapeInference:
 
     def _infer(self, infer: Callable[[Blank], T], fake: bool) -> tuple[T, bool]:
         with (
-            self._batch.mesh.phase.during(dry_run=True),
+            self._tracker.mesh.phase.during(dry_run=True),
             generators.forked(generators.torch_generators(self._device)),
             # A checkpoint around the block must not count what this saves.
             unseen_by_checkpoints(),
