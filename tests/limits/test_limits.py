@@ -35,11 +35,13 @@ MERGES = "a0: &a0 {x: 1}\n" + "".join(
         "train recipe.yaml --set model.depth=1000000000",
         "train recipe.yaml --set model.config.num_hidden_layers=1e9",
         "train recipe.yaml --set " + "a." * 5000 + "a=1",
+        "ckpt convert in out --to hf --rules merges.yaml",
     ],
     ids=lambda words: words[:60],
 )
 def test_commands_refuse_before_they_import_torch(tmp_path, words):
     (tmp_path / "recipe.yaml").write_text(RECIPE)
+    (tmp_path / "merges.yaml").write_text(MERGES)
     code = "import sys; sys.modules['torch'] = None; from isotrain.cli.main import main; main()"
     command = [sys.executable, "-c", code, *words.split()]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=60)

@@ -25,11 +25,16 @@ app = typer.Typer(
 
 
 @app.callback()
+def _before_command(context: typer.Context) -> None:
+    if context.invoked_subcommand != "convert":
+        _import_torch_quickly()
+
+
 def _import_torch_quickly() -> None:
     """Collecting garbage among torch's modules, at import and at exit, wastes half a second."""
     if "torch" not in sys.modules and "--help" not in sys.argv:
         gc.disable()
-        importlib.import_module("isotrain.formats")
+        importlib.import_module("isotrain.formats.recognition")
         gc.freeze()
         gc.enable()
 
@@ -181,6 +186,12 @@ def convert(
     as_json: AsJson = False,
 ) -> None:
     """Convert a checkpoint, a tensor at a time. The destination appears only when it is whole."""
+    from isotrain.formats.rules.schema import load_rules
+
+    # Before torch is imported, so that a file past a limit is refused at once.
+    for name in rules or ():
+        load_rules(name)
+    _import_torch_quickly()
     from isotrain.formats import convert as conversion
 
     shard_bytes = None

@@ -56,29 +56,20 @@ class Prediction:
     @property
     def slowed_by(self) -> str:
         """What takes the most time beside compute, unless that is next to nothing."""
-        others = {
-            micro_batch: seconds
-            for micro_batch, seconds in self.time.items()
-            if micro_batch != "compute"
-        }
-        micro_batch = max(others, key=others.__getitem__, default="compute")
-        micro_batch = micro_batch if self.time[micro_batch] >= 0.1 * self.seconds else "compute"
-        return f"{LABELS.get(micro_batch, micro_batch)} {self.time[micro_batch] / self.seconds:.0%}"
+        others = {part: seconds for part, seconds in self.time.items() if part != "compute"}
+        part = max(others, key=others.__getitem__, default="compute")
+        part = part if self.time[part] >= 0.1 * self.seconds else "compute"
+        return f"{LABELS.get(part, part)} {self.time[part] / self.seconds:.0%}"
 
     @property
     def mostly(self) -> str:
         """What takes the most memory."""
-        micro_batch = max(self.memory, key=self.memory.__getitem__)
-        return f"{micro_batch} {self.memory[micro_batch] / self.peak_bytes:.0%}"
+        part = max(self.memory, key=self.memory.__getitem__)
+        return f"{part} {self.memory[part] / self.peak_bytes:.0%}"
 
     def __str__(self) -> str:
-        times = (
-            f"{LABELS.get(micro_batch, micro_batch)} {time_text(s)}"
-            for micro_batch, s in self.time.items()
-        )
-        sizes = (
-            f"{micro_batch} {size_text(size)}" for micro_batch, size in self.memory.items() if size
-        )
+        times = (f"{LABELS.get(part, part)} {time_text(s)}" for part, s in self.time.items())
+        sizes = (f"{part} {size_text(size)}" for part, size in self.memory.items() if size)
         sent = (f"{group} {size_text(size)}" for group, size in self.sent.items())
         return (
             f"layout  {self.layout}{'' if self.calibrated else ' (unmeasured hardware)'}\n"
@@ -105,11 +96,7 @@ class CostModel:
         timing = StepTiming(step, self.clock, traffic)
         return Prediction(
             layout if layout.dp == 1 else dataclasses.replace(layout, zero=step.zero),
-            {
-                micro_batch: timing.seconds[micro_batch]
-                for micro_batch in PARTS
-                if timing.seconds[micro_batch] > 1e-12
-            },
+            {part: timing.seconds[part] for part in PARTS if timing.seconds[part] > 1e-12},
             max((peak_memory(step, rank) for rank in ranks), key=lambda m: sum(m.values())),
             [bytes_sent(step, rank, traffic[rank]) for rank in ranks],
             self.hardware.measured,

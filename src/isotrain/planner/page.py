@@ -88,7 +88,7 @@ def _bars(
         legend.append(("limit", f"limit, {text(limit)}"))
         mark = _tag("b", "", "limit", style=f"left:{limit / scale:.3%}")
     for layout, values in rows:
-        numels = (
+        pieces = (
             _tag(
                 "span",
                 "",
@@ -100,7 +100,7 @@ def _bars(
             if values.get(part)
         )
         label, total = _tag("code", _breakable(str(layout))), text(sum(values.values()))
-        cells += [label, _tag("div", [*numels, mark], "bar"), _tag("div", total, "total")]
+        cells += [label, _tag("div", [*pieces, mark], "bar"), _tag("div", total, "total")]
     return _legend(legend) + _tag("div", cells, "bars")
 
 

@@ -97,8 +97,8 @@ class StepTiming:
         after = [self._outside_passes(rank, traffic[rank], busy[rank]) for rank in ranks]
         self.seconds = max(busy, key=lambda seconds: sum(seconds.values()))
         self.seconds["bubble"] = max(played - sum(self.seconds.values()), 0) * (len(ranks) > 1)
-        for micro_batch, seconds in max(after, key=lambda seconds: sum(seconds.values())).items():
-            self.seconds[micro_batch] += seconds
+        for part, seconds in max(after, key=lambda seconds: sum(seconds.values())).items():
+            self.seconds[part] += seconds
 
     def _message(self, message: Message) -> float:
         if message not in self._messages:
@@ -121,12 +121,10 @@ class StepTiming:
         seconds, host = cost.seconds, 0.0
         for segment, count in Counter(segment for _, segment, _ in stage.calls).items():
             works = {"compute": segment.backward.work, "recompute": segment.recomputed}
-            for micro_batch, work in (
-                {"compute": segment.forward.work} if forward else works
-            ).items():
+            for part, work in ({"compute": segment.forward.work} if forward else works).items():
                 kernels, products, attention = clock.device(work)
-                seconds[micro_batch] += kernels * count
-                cost.products += products * count * (micro_batch == "compute")
+                seconds[part] += kernels * count
+                cost.products += products * count * (part == "compute")
                 host += clock.host(work, step.has_store) * count
                 for message, repeats in work.messages.items():
                     seconds[message.group] += self._message(message) * repeats * count
@@ -173,8 +171,8 @@ class StepTiming:
     def _busy(self, rank: int) -> defaultdict[str, float]:
         step, seconds = self._step, defaultdict[str, float](float)
         for key, count in step.passes(rank).items():
-            for micro_batch, spent in self._cost(*key).seconds.items():
-                seconds[micro_batch] += spent * count
+            for part, spent in self._cost(*key).seconds.items():
+                seconds[part] += spent * count
         return seconds
 
     def _outside_passes(

@@ -23,11 +23,8 @@ class Traffic:
 
 
 def weight_traffic(step: PlannedStep, rank: int) -> Traffic:
-    traffic, micro_batches, outside_gathers = (
-        Traffic(),
-        len(step.micro_batches),
-        _outside_gathers(step, rank),
-    )
+    traffic, micro_batches = Traffic(), len(step.micro_batches)
+    outside_gathers = _outside_gathers(step, rank)
 
     def add(to: Counter[Message], kind: str, axes: tuple[str, ...], whole: int, count: int) -> None:
         ranks = math.prod(step.axes[axis] for axis in axes)
@@ -114,12 +111,10 @@ def p2p_messages(step: PlannedStep, stage: Stage, forward: bool) -> Counter[Mess
     layout = step.layout
     split = tuple(axis for axis in step.axes if axis.startswith("tp"))
     split = ("cp", *split) if layout.sp or layout.tp_mode != "1d" else ("cp",)
-    for whole, micro_batch in stage.handed if forward else stage.received:
+    for whole, local in stage.handed if forward else stage.received:
         messages[Message("pp", ("pp",), "send", whole)] += 1
-        if micro_batch < whole:
-            messages[
-                Message("tp" if split[1:] else "cp", split, "all_gather", whole - micro_batch)
-            ] += 1
+        if local < whole:
+            messages[Message("tp" if split[1:] else "cp", split, "all_gather", whole - local)] += 1
     return messages
 
 
