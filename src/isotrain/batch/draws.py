@@ -105,10 +105,11 @@ class Draws:
         """A function with dropout inside it, such as `multi_head_attention_forward`."""
         if not self._randomness.exact:
             return self._follow(func, args, kwargs)
-        if _REDISPATCH is None:
+        if _REDISPATCH is not None:
+            return self._follow(func, args, kwargs, self.looking_inside(func))
+        if operations.has_dropout_inside(func, args, kwargs):
             self._warn_of(func.__name__, "Use torch 2.13 or later.")
-            return self._follow(func, args, kwargs)
-        return self._follow(func, args, kwargs, self.looking_inside(func))
+        return self._follow(func, args, kwargs)
 
     def looking_inside(self, func: Function) -> Function:
         def run(*args: Any, **kwargs: Any) -> Any:

@@ -156,7 +156,7 @@ def replace_terms(formula: Formula, replace: Callable[[Term], Formula]) -> Formu
 
 def evaluate(formula: Formula, values: Mapping[Term, Tensor]) -> Tensor:
     def replay(step: Applied, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-        if operation_name(step.func).endswith("_"):
+        if operation_name(step.func).endswith("_") or kwargs.get("inplace"):
             step.func(target := args[0].clone(), *args[1:], **kwargs)
             return target  # type: ignore[no-any-return]
         result = step.func(*args, **kwargs)

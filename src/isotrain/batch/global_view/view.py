@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import CheckpointFunction
 
 from isotrain import pytree
 from isotrain.batch.formula import Partial, evaluate, formula_of
@@ -282,7 +281,7 @@ def _marked(x: Tensor) -> Tensor:
 
 def _custom_function(kind: type, apply: Function, args: Args, kwargs: Kwargs) -> Any:
     routes = current_routes()
-    if kind.__module__.startswith("isotrain.") or kind is CheckpointFunction:
+    if kind.__module__.startswith(("isotrain.", "torch.utils.checkpoint")):
         return apply(*args, **kwargs)
     if isinstance(routes, GlobalRoutes):
         return routes.custom_function(kind, apply, args, kwargs)

@@ -129,9 +129,10 @@ _NAMES: dict[Rule, str] = {
         """avg_pool{}d max_pool{}d max_pool{}d_with_indices lp_pool{}d adaptive_avg_pool{}d
         adaptive_max_pool{}d adaptive_max_pool{}d_with_indices"""
     ),
-    leading(): """group_norm instance_norm local_response_norm interpolate prelu channel_shuffle
+    leading(): """group_norm instance_norm interpolate prelu channel_shuffle
         dropout1d dropout2d dropout3d feature_alpha_dropout""",
     leading(least=3): "fold",
+    lambda call: None if call.tensors()[1:] else leading()(call): "local_response_norm",
     lambda call: Signature([(call.x, (0,))], (0,), is_local=True): "affine_grid",
     leading(operands=2): "grid_sample bilinear",
     _windows: "unfold",
