@@ -185,8 +185,8 @@ def generate(seed, in_python=False):
         while True:
             try:
                 program = _attempt(choose, seed, in_python)
-            except (RuntimeError, NotImplementedError):
-                # An operator without a derivative.
+            except (RuntimeError, IndexError):
+                # An operator without a derivative, or whose derivative cannot take these arguments.
                 continue
             if all(value.abs().max() < 1e6 for value in program.expected):
                 return program

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from isotrain import Engine, IsotrainWarning
 from tests import cases
-from tests.harness import assert_same, run_engine, run_ranks
+from tests.harness import assert_same, gradients, run_engine, run_ranks
 
 
 class Block(nn.Linear):
@@ -61,6 +61,17 @@ def test_rows_that_meet_warn_once_for_each_line():
 
 
 @pytest.mark.cpu
+def test_a_loss_may_be_changed_in_place_by_a_keyword():
+    def case(engine):
+        model = Block(torch.tanh)
+        model, loader = engine.prepare(model, DataLoader(cases.table(8), 8))
+        for x, _ in loader:
+            loss = engine.backward(F.silu(model(x).square().mean(), inplace=True))
+        return loss, gradients(model)
+
+    assert_same(case, "dp=2")
+
+
 def test_rows_that_meet_in_a_compiled_block_warn():
     for (found,) in run_engine(
         lambda e: warnings_of(e, lambda x: x.softmax(0)), "dp=2", compile=True

@@ -106,11 +106,12 @@ def checked(expressions, **options):
     with torch.no_grad():
         names = programs.variables(programs.Model(), programs.batch(5))
     names |= {"nn": nn, "batch_mean": batch_mean, "route_tokens": route_tokens}
-    with torch.no_grad(), warnings.catch_warnings(), Checking(**options) as mode:
-        warnings.simplefilter("ignore")
+    mode = Checking(**options)
+    with torch.no_grad(), warnings.catch_warnings(action="ignore"):
         for expression in expressions:
-            with contextlib.suppress(Exception):
-                eval(expression, tree_map_only(torch.Tensor, torch.clone, names))
+            copies = {key: x.clone() if torch.is_tensor(x) else x for key, x in names.items()}
+            with contextlib.suppress(Exception), mode:
+                eval(expression, copies)
     return mode
 
 
