@@ -173,7 +173,11 @@ def _attempt(choose, seed, in_python):
             lines.append(f"{name} = {found[0]}")
             names[name] = found[1]
     end = choose.choice(_ENDS).replace("a.", f"{tensors[-1]}.double().", 1)
-    program = Program(seed, rows, "\n".join([*lines, f"loss = {end} * z.square().mean()"]), [])
+    return with_reference(seed, rows, "\n".join([*lines, f"loss = {end} * z.square().mean()"]))
+
+
+def with_reference(seed, rows, source):
+    program, model = Program(seed, rows, source, []), Model()
     (loss := run(program, model, batch(rows))).backward()
     return program._replace(expected=[loss.detach(), model.w.grad, model.v.grad])
 

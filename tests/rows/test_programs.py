@@ -19,6 +19,14 @@ from tests.rows import programs
 
 pytestmark = pytest.mark.cpu
 COUNT = int(os.environ.get("PROGRAMS", 400))
+# Rare kinds, of which 10,000 programs have one or two.
+RARE = [
+    "t = (z - z).norm()",
+    "t = torch.Tensor.index(m[m > 0], -1, True).double().sum()",
+    "t = z.flatten(0, 1)[torch.where(m)].sin().sum()",
+    "t = x[m][y.nonzero()[:, 0]].mean()",
+    "t = added_through_a_view(x.sum() * m, 0, x.sum()).sum()",
+]
 
 
 def outcome(engine, model, batch, program):
@@ -55,6 +63,8 @@ def outcomes(listed, view="local"):
 @pytest.mark.timeout(600 + COUNT)
 def test_a_random_program_equals_one_process_or_warns():
     listed = [programs.generate(seed) for seed in range(COUNT)]
+    for seed, line in enumerate(RARE, COUNT):
+        listed.append(programs.with_reference(seed, 4, f"{line}\nloss = t * z.square().mean()"))
     tally, silent = collections.Counter(), []
     results = run_ranks(outcomes, 2, listed, timeout=180 + COUNT)
     for program, *ranks in zip(listed, *results, strict=True):

@@ -108,7 +108,8 @@ def without_rows(
     first = positions[0][1]
     if signature and signature.rearranges and not is_spread and len(dims) == len(first.dims) == 1:
         same_length = output.size(*dims) == shapes[0][min(first.dims)]
-        return replace(result, counts=first.counts and same_length, selection=first.selection)
+        counts = first.counts and same_length
+        return replace(result, counts=counts, selection=first.selection, among=first.among)
     return result
 
 

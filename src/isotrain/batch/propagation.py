@@ -252,7 +252,7 @@ class Propagator:
             guard=self.branches.guard(),
         )
         if reduced.power != 1:
-            formula = Applied(torch.pow, ((formula, reduced.power), {}))
+            formula = Applied(reductions.root, ((formula, reduced.power), {}))
         if reduced.start is not None:
             formula = Applied(torch.add, ((partial.as_formula(reduced.start), formula), {}))
         if self.made is not None:

@@ -48,6 +48,12 @@ def reduce(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Red
     return _as_sum(result, source)
 
 
+def root(total: Tensor, power: float) -> Tensor:
+    """A norm from its sum. As in torch, a norm of zero has a gradient of zero."""
+    is_zero = total == 0
+    return torch.where(is_zero, 0, torch.where(is_zero, 1, total) ** power)
+
+
 def _upcast(tensor: Tensor) -> Tensor:
     """A copy that cannot overflow when it is multiplied by a count."""
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32), copy=True)

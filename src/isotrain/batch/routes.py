@@ -51,7 +51,7 @@ from isotrain.sharding.wrapper import (
     operation_name,
 )
 
-READS = frozenset("tolist numpy array repr format as_int as_float index reduce_ex".split())  # noqa: SIM905
+READS = frozenset("tolist numpy array repr format as_int as_float as_index reduce_ex".split())  # noqa: SIM905
 _UNFOLLOWED = frozenset(
     ["backward", "register_hook", "retain_grad", "data_ptr", "untyped_storage", "is_pinned"]
 )
@@ -184,7 +184,8 @@ class LocalRoutes(Routes):
         result, picked = func(*args, **kwargs), chosen(state, 0, args[0])
         if isinstance(result, Tensor) and args[0].ndim > 1:
             return self.follow(func, args, kwargs, lambda *_, **__: result)
-        positions = Positional(frozenset({0}), True, replace(state, mask=picked.mask))
+        selection, among = replace(state, mask=picked.mask), (len(args[0]), state.mask)
+        positions = Positional(frozenset({0}), True, selection, among=among)
         for number, output in enumerate(tensors_in([result])):
             self._rows.assign(output, picked if number else positions)
         return result

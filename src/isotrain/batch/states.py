@@ -135,6 +135,8 @@ class Positional(RowState):
     selection: Shard | None = field(default=None, compare=False)
     sized: frozenset[int] = frozenset()
     batch: BatchShard | None = field(default=None, compare=False)
+    # The length and the `mask` of the dimension that `selection` chose from.
+    among: tuple[int, object] | None = field(default=None, compare=False)
 
 
 def state_of(tensor: Tensor) -> RowState | None:

@@ -78,7 +78,10 @@ class Writes:
         if root is not target and isinstance(state, Shard | Unknown | Partial):
             if isinstance(state, Shard) and isinstance(state_of(root), Shard):
                 return
-            set_state(root, self._of_base(root, target, state))
+            new, old = self._of_base(root, target, state), state_of(root)
+            if isinstance(old, Unknown) and isinstance(new, Unknown):
+                new = old.also(new.causes)
+            set_state(root, new)
 
     def warn_of_weight(self) -> None:
         message = (

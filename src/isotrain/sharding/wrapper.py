@@ -37,7 +37,7 @@ _DUNDERS = {
     **{f"i{dunder}": f"{name}_" for dunder, name in _OPERATORS.items()},
     "invert": "bitwise_not",
     "setitem": "setitem_",
-    **{name: f"as_{name}" for name in ("bool", "int", "float")},
+    **{name: f"as_{name}" for name in ("bool", "int", "float", "index")},
 }
 
 

@@ -266,8 +266,7 @@ class GlobalPropagator:
             total, count = total[0], total[1].detach()
             total = torch.where(count == 0, torch.nan, total / torch.where(count == 0, 1, count))
         if reduced.power != 1:
-            # As in torch, a norm of zero has a gradient of zero.
-            total = torch.where(total == 0, 0, torch.where(total == 0, 1, total) ** reduced.power)
+            total = reductions.root(total, reduced.power)
         result = total.to(dtype, copy=True)
         return result if reduced.start is None else result + reduced.start
 

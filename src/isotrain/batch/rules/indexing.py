@@ -123,7 +123,8 @@ class _Index:
             (along,), selection = state.dims, state.selection
             own = states[0] if isinstance(states[0], Shard) and states[0].dim == dim else None
             label = labels[along]
-            if selection is not None and own and selection.lines_up_with(own):
+            is_among = own is not None and state.among == (self.x.size(dim), own.mask)
+            if selection is not None and own and is_among and selection.lines_up_with(own):
                 self.regroup = lambda shard, _: chosen(shard, shard.dim, selection.mask)
                 self.is_local = True
                 self.source.append(label)

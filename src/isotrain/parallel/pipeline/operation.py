@@ -17,8 +17,8 @@ from isotrain.torch_internals import swap_contents, tree_leaves, tree_map_only
 
 # The shape of the result, or the result itself, depends on the values.
 _NEEDS_VALUES = frozenset(
-    """item tolist numpy array as_bool as_int as_float index format equal allclose nonzero argwhere
-    masked_select unique unique_consecutive bincount""".split()  # noqa: SIM905
+    """item tolist numpy array as_bool as_int as_float as_index format equal allclose nonzero
+    argwhere masked_select unique unique_consecutive bincount""".split()  # noqa: SIM905
 )
 
 
