@@ -3,6 +3,7 @@
 import gc
 import signal
 import threading
+import warnings
 import weakref
 
 import pytest
@@ -73,3 +74,18 @@ def test_a_dropped_loader_frees_its_data():
         assert reference() is None
 
     run_engine(case, "dp=2")
+
+
+def test_a_resume_does_not_miss_a_dropped_loader(tmp_path):
+    def case():
+        with Engine() as engine:
+            train(engine, tmp_path)
+            assert len([*engine.prepare(DataLoader(torch.ones(4, 2), 2))]) == 2
+            gc.collect()
+            engine.save_state(tmp_path / "later")
+        with Engine() as engine, warnings.catch_warnings():
+            train(engine, tmp_path / "again")
+            warnings.simplefilter("error")
+            engine.load_state(tmp_path / "later")
+
+    run_ranks(case, 2)

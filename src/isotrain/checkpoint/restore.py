@@ -10,7 +10,7 @@ from torch import Tensor
 from isotrain.checkpoint.agreement import listing
 from isotrain.checkpoint.optimizers import OptimizerRestore
 from isotrain.checkpoint.parts import boxes_of, fits, holds_alike, live_tensors, tied_names
-from isotrain.checkpoint.run import GENERATORS, Registered, Run
+from isotrain.checkpoint.run import DROPPED, GENERATORS, Registered, Run
 from isotrain.checkpoint.source import Source, sharded_tensors
 from isotrain.errors import InputError
 from isotrain.formats.base import KeyPath, TensorInfo, numbered
@@ -131,7 +131,8 @@ class Restore:
 
     def _read_objects(self) -> dict[str, tuple[Registered, Any]]:
         objects, values = self._run.objects(), self._manifest.values
-        if extra := [n for n in values if _USERS_OBJECT.fullmatch(n) and n not in objects]:
+        saved = [n for n in values if _USERS_OBJECT.fullmatch(n) and values[n] != DROPPED]
+        if extra := [name for name in saved if name not in objects]:
             self.notes.append(
                 f"saved, but not prepared or registered before the load: {', '.join(extra)}"
             )

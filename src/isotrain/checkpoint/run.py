@@ -15,6 +15,8 @@ from isotrain.runtime.mesh import Mesh
 from isotrain.sharding.state import ModelState, OptimizerState, Stateful, shared_state
 
 GENERATORS = "generators"
+# The state of a loader that the script had let go of by the time of the save.
+DROPPED = {"dropped": True}
 
 
 @dataclass(frozen=True)

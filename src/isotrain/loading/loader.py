@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 from isotrain.batch.splitting import Loaded
 from isotrain.batch.tracker import RowTracker
 from isotrain.checkpoint import Checkpointer
+from isotrain.checkpoint.run import DROPPED
 from isotrain.errors import InputError
 from isotrain.loading import comparing, inspection, seeking
 from isotrain.loading.indexed import Indexed
@@ -216,10 +217,10 @@ class LoaderState:
 
     def state_dict(self) -> dict[str, Any]:
         loader = self._loader()
-        return {"dropped": True} if loader is None else loader.state_dict()
+        return DROPPED if loader is None else loader.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if (loader := self._loader()) is not None and "dropped" not in state:
+        if (loader := self._loader()) is not None and state != DROPPED:
             loader.load_state_dict(state)
 
 
