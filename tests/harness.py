@@ -96,7 +96,9 @@ def _result(pipe, rank):
 
 def _rank_main(call, variables, pipe):
     os.environ.update({name: str(value) for name, value in variables.items()})
-    torch.set_num_threads(1)
+    # Only if need be: after this call and a fork, torch's threads race to rebuild its pool.
+    if torch.get_num_threads() > 1:
+        torch.set_num_threads(1)
     # As in a script: a loader's workers would otherwise start a fork server of their own.
     multiprocessing.set_start_method("fork", force=True)
     # A warning means that a run may differ from one process, so tests must expect theirs.

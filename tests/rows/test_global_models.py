@@ -403,10 +403,13 @@ def test_state_that_holds_rows_resumes_in_another_layout(tmp_path):
 
 def test_closing_restores_custom_functions():
     def case(_):
-        base = torch.autograd.Function.__mro__[1]
+        def appliers():
+            return [vars(base).get("apply") for base in torch.autograd.Function.__mro__]
+
+        before = appliers()
         with isotrain.Engine(view="global"):
-            assert "apply" in vars(base)
-        assert "apply" not in vars(base)
+            assert appliers() != before
+        assert appliers() == before
 
     run_engine(case, "dp=2")
     with pytest.raises(isotrain.InputError, match="give 'local' or 'global'"):

@@ -63,8 +63,8 @@ def test_rows_that_meet_warn_once_for_each_line():
 @pytest.mark.cpu
 def test_a_loss_may_be_changed_in_place_by_a_keyword():
     def case(engine):
-        model = Block(torch.tanh)
-        model, loader = engine.prepare(model, DataLoader(cases.table(8), 8))
+        torch.manual_seed(0)
+        model, loader = engine.prepare(Block(torch.tanh), DataLoader(cases.table(8), 8))
         for x, _ in loader:
             loss = engine.backward(F.silu(model(x).square().mean(), inplace=True))
         return loss, gradients(model)

@@ -27,6 +27,23 @@ RARE = [
     "t = x[m][y.nonzero()[:, 0]].mean()",
     "t = added_through_a_view(x.sum() * m, 0, x.sum()).sum()",
 ]
+# Losses whose operands are broadcast, or have the rows in another dimension than the first.
+BROADCAST = [
+    "t = F.mse_loss(z[:, 0], z[:, 2:])",
+    "t = F.l1_loss(z[:, :1], w[:1].repeat(1, 3))",
+    "t = F.mse_loss(v[None], z, weight=v[None].detach().exp())",
+    "t = F.kl_div(v, z.exp(), reduction='batchmean')",
+    "t = F.kl_div(v[None], z.exp(), reduction='batchmean')",
+    "t = F.kl_div(z.T, x[:, 0].T.exp(), reduction='batchmean')",
+    "t = F.triplet_margin_loss(w[:1], w[1:2], z)",
+    "t = F.margin_ranking_loss(v[None], w[:1], z[:, :1].sign())",
+    "t = F.huber_loss(v, z[y > 0])",
+]
+
+
+def written(lines, rows, first_seed):
+    sources = (f"{line}\nloss = t * z.square().mean()" for line in lines)
+    return [programs.with_reference(n, rows, each) for n, each in enumerate(sources, first_seed)]
 
 
 def outcome(engine, model, batch, program):
@@ -63,8 +80,7 @@ def outcomes(listed, view="local"):
 @pytest.mark.timeout(600 + COUNT)
 def test_a_random_program_equals_one_process_or_warns():
     listed = [programs.generate(seed) for seed in range(COUNT)]
-    for seed, line in enumerate(RARE, COUNT):
-        listed.append(programs.with_reference(seed, 4, f"{line}\nloss = t * z.square().mean()"))
+    listed += written(RARE, 4, COUNT) + written(BROADCAST, 5, 2 * COUNT)
     tally, silent = collections.Counter(), []
     results = run_ranks(outcomes, 2, listed, timeout=180 + COUNT)
     for program, *ranks in zip(listed, *results, strict=True):
@@ -87,6 +103,7 @@ def test_a_random_program_equals_one_process_or_warns():
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_in_the_global_view_a_random_program_equals_one_process(ranks):
     listed = [programs.generate(ranks * COUNT + seed, in_python=True) for seed in range(COUNT)]
+    listed += written(BROADCAST, 5, 0)
     results = run_ranks(outcomes, ranks, listed, "global", timeout=180 + COUNT)
     wrong = [
         f"# seed {program.seed}, {program.rows} rows: {found}\n{program.source}"

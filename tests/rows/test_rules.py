@@ -34,10 +34,10 @@ F.ctc_loss(h.transpose(0, 1), y[:, None] * 0 + 1, y * 0 + 2, y * 0 + 1, reductio
 nn.GRU(3, 2).double()(h); nn.GRUCell(3, 2).double()(z);
 nn.MultiheadAttention(3, 1).double()(h, h, h); h.unfold(2, 2, 1); h.movedim(0, 2);
 h.permute(2, 0, 1); h.index_add(2, y[:2], h[..., :2]); z.scatter(1, y[:, None], 1.0);
-torch.bincount(y); torch.outer(z[:, 0], v); torch.cdist(z, w); batch_mean(z); h.flip(2); h.fliplr();
+torch.bincount(y, None, 4); torch.outer(z[:, 0], v); torch.cdist(z, w); batch_mean(z); h.flip(2);
 route_tokens(lambda tokens, gates, _: tokens * gates.sum(0)[:, None], z, z.T, None);
 torch.view_as_complex(h[..., :2].clone()); F.normalize(z); h.tensor_split(2, 1); h.roll(1, 1);
-h.quantile(0.5, 1); h.sort(); h.diagonal(0, 1, 2)"""
+h.quantile(0.5, 1); h.sort(); h.fliplr(); h.diagonal(0, 1, 2)"""
 
 
 class Checking(TorchFunctionMode):

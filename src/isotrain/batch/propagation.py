@@ -233,7 +233,7 @@ class Propagator:
         batch, causes = source.batch, unknown.causes if unknown else ()
         if shard is not None and len({segment.dummy for segment in shard.segments}) > 1:
             causes = (*causes, self._cause(Problem.DUMMY, call))
-        reduced = reductions.reduce(func, call.args, call.kwargs)
+        reduced = reductions.reduce(func, call)
         result = reduced.result
         if result.numel() > partial.LARGEST_TERM:
             self.assign(result, Unknown(batch, (*causes, self._cause(Problem.LARGE, call))))

@@ -1,13 +1,14 @@
 """The total and the count of each call that sums or averages over rows."""
 
 import inspect
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from isotrain.batch.rules import Call, rule_for
 from isotrain.sharding.wrapper import Function, arguments_of, operation_name, python_signature
 
 
@@ -23,11 +24,11 @@ class Reduced:
     start: Tensor | None = None
 
 
-def reduce(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Reduced:
+def reduce(func: Function, call: Call) -> Reduced:
     """Run a call whose rule says that it sums over the rows."""
-    name = operation_name(func)
+    name, args, kwargs = operation_name(func), call.args, call.kwargs
     if inspect.isfunction(func) and "reduction" in python_signature(func).parameters:
-        return _loss(func, args, kwargs)
+        return _loss(func, call)
     if name.startswith("scatter_add"):
         start = args[0].clone()
         result = func(*args, **kwargs)
@@ -67,14 +68,14 @@ def _as_mean(result: Tensor, count: Tensor | int, source: Tensor) -> Reduced:
     def total() -> Tensor:
         # The mean of nothing is NaN, but its sum is zero, and still reaches the same weights.
         if isinstance(count, int) and count == 0:
-            return source.sum().expand(result.shape).clone()
+            return (source.sum() * 0).expand(result.shape).clone()
         return _upcast(result) * count
 
     return Reduced(result, total, count, tuple(source.shape))
 
 
-def _loss(func: Function, args: Any, kwargs: dict[str, Any]) -> Reduced:
-    given, name = arguments_of(func, args, kwargs), operation_name(func)
+def _loss(func: Function, call: Call) -> Reduced:
+    given, name = arguments_of(func, call.args, call.kwargs), operation_name(func)
     source = next(iter(given.values()))
     reduction = given["reduction"]
     if given.get("reduce") is not None or given.get("size_average") is not None:
@@ -87,7 +88,7 @@ def _loss(func: Function, args: Any, kwargs: dict[str, Any]) -> Reduced:
         total = func(**{**given, "reduction": "sum"})
         count = _labelled_weight(given["target"], given["ignore_index"], given.get("weight"))
         return Reduced(total / count.to(total.dtype), lambda: total, count, source.shape)
-    result = func(*args, **kwargs)
+    result = func(*call.args, **call.kwargs)
     if reduction == "sum":
         return _as_sum(result, source)
     if name in ("mse_loss", "l1_loss") and given.get("weight") is not None:
@@ -96,10 +97,16 @@ def _loss(func: Function, args: Any, kwargs: dict[str, Any]) -> Reduced:
         return _as_mean(result, source.size(1), source)
     if reduction == "batchmean":
         return _as_mean(result, len(source) if source.ndim else 1, source)
-    # For the rest, the count need only be in proportion to the number of things averaged.
-    operands = [value for value in list(given.values())[:2] if isinstance(value, Tensor)]
-    size = max(operand.numel() for operand in operands)
-    return _as_mean(result, size * bool(source.numel()), source)
+    return _as_mean(result, _averaged(func, call), source)
+
+
+def _averaged(func: Function, call: Call) -> int:
+    """How many values a loss averages, once its operands are broadcast."""
+    signature = (rule := rule_for(func)) and rule(call)
+    assert signature is not None
+    labelled = (zip(labels, x.shape, strict=False) for x, labels in signature.operands)
+    sizes = {label: size for pairs in labelled for label, size in pairs if size != 1}
+    return math.prod(sizes.get(label, 1) for label in signature.summed)
 
 
 def _labelled_weight(target: Tensor, ignored: int | None, weights: Tensor | None) -> Tensor:

@@ -248,7 +248,7 @@ class GlobalPropagator:
     def _reduce(self, func: Function, call: Call, shard: Shard) -> Tensor:
         if self._phase.in_micro_batch:
             return self._tracker.propagator.reduce(func, call, shard, None)
-        reduced = reductions.reduce(func, call.args, call.kwargs)
+        reduced = reductions.reduce(func, call)
         dtype, total, count = reduced.result.dtype, full_tensor_of(reduced.total()), reduced.count
         if total.is_floating_point():
             total = total.to(

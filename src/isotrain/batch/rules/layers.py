@@ -15,6 +15,7 @@ from isotrain.batch.rules.signature import (
     broadcast,
     dims_of,
 )
+from isotrain.batch.states import state_of
 
 
 def _product(left: Tensor, right: Tensor) -> Signature:
@@ -149,10 +150,18 @@ def _loss(call: Call, operands: Sequence[Operand], labels: Labels) -> Signature:
     return Signature(operands, (), summed=labels)
 
 
-def elementwise_loss(call: Call) -> Signature:
-    labels = range(max(x.ndim for x in call.tensors()))
+def elementwise_loss(call: Call) -> Signature | None:
+    x, labels = call.x, range(max(x.ndim for x in call.tensors()))
     if call.name == "gaussian_nll_loss" and getattr(call.args[2], "ndim", 0) == len(labels) - 1:
         return _loss(call, [*broadcast(call.args[:2], labels), (call.args[2], labels[:-1])], labels)
+    # These divide by the input's length or its weights, which add up only if it has the rows.
+    by_length = call.kwargs.get("reduction") == "batchmean"
+    by_weight = call.name in ("mse_loss", "l1_loss") and call.kwargs.get("weight") is not None
+    may_broadcast = x.ndim < len(labels) or (1 in x.shape and state_of(x) is None)
+    if (by_length or by_weight) and may_broadcast:
+        return None
+    if by_length:
+        return _loss(call, broadcast(call.tensors(), all_but(labels[1:], x.ndim)), labels[:1])
     return _loss(call, broadcast(call.tensors(), labels), labels)
 
 
