@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node, _engine_run_backward
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, handle_torch_function
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
@@ -548,3 +548,21 @@ def report_rank_queries(report: Callable[[], None]) -> Callable[[], None]:
 
     c10d._get_default_group = default_group
     return lambda: setattr(c10d, "_get_default_group", original)
+
+
+def _keep_l1_weight() -> None:
+    """`F.l1_loss` drops its `weight` when it hands over to a mode or a subclass (2.11 to 2.14).
+
+    The function is mended in place, since a script may have imported it by name already.
+    """
+
+    def hand_over(func: Any, operands: tuple[Any, ...], *args: Any, **kwargs: Any) -> Any:
+        return handle_torch_function(func, operands, *args, **{"weight": operands[2], **kwargs})
+
+    code, name = torch.nn.functional.l1_loss.__code__, "_isotrain_hand_over"
+    setattr(torch.nn.functional, name, hand_over)
+    names = tuple(name if each == "handle_torch_function" else each for each in code.co_names)
+    torch.nn.functional.l1_loss.__code__ = code.replace(co_names=names)
+
+
+_keep_l1_weight()

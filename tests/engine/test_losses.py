@@ -109,6 +109,7 @@ FORMS = {
     "probabilities": lambda m, b: F.cross_entropy(m(b[0]), b[0][:, :3].softmax(1)),
     "batchmean": lambda m, b: F.kl_div(m(b[0]), b[0][:, :3].softmax(1), reduction="batchmean"),
     "weighted": lambda m, b: F.mse_loss(m(b[0]), b[0][:, :3], weight=b[0][:, 2:].abs()),
+    "weighted l1": lambda m, b: F.l1_loss(m(b[0]), b[0][:, :3], weight=b[0][:, 2:].abs()),
     "module": lambda m, b: torch.nn.MSELoss()(m(b[0]), b[0][:, :3]),
     "none then mean": lambda m, b: F.cross_entropy(m(b[0]), b[1], reduction="none").mean(),
     "sum and mean": lambda m, b: classify(m, b) + 0.01 * m(b[0]).abs().sum(),

@@ -37,6 +37,9 @@ BROADCAST = [
     "t = F.kl_div(z.T, x[:, 0].T.exp(), reduction='batchmean')",
     "t = F.triplet_margin_loss(w[:1], w[1:2], z)",
     "t = F.margin_ranking_loss(v[None], w[:1], z[:, :1].sign())",
+    "t = F.multilabel_soft_margin_loss(z[:, :1], z[:, 0])",
+    "t = F.multilabel_soft_margin_loss(z, x[:, 0], x[:, 1])",
+    "t = F.gaussian_nll_loss(x[:, 0], z[:, None], z[:, 0].exp())",
     "t = F.huber_loss(v, z[y > 0])",
 ]
 

@@ -152,6 +152,9 @@ def _loss(call: Call, operands: Sequence[Operand], labels: Labels) -> Signature:
 
 def elementwise_loss(call: Call) -> Signature | None:
     x, labels = call.x, range(max(x.ndim for x in call.tensors()))
+    if call.name == "gaussian_nll_loss" and x.ndim < len(labels):
+        # The variance lines up with the input, whatever the target's shape.
+        return None
     if call.name == "gaussian_nll_loss" and getattr(call.args[2], "ndim", 0) == len(labels) - 1:
         return _loss(call, [*broadcast(call.args[:2], labels), (call.args[2], labels[:-1])], labels)
     # These divide by the input's length or its weights, which add up only if it has the rows.
@@ -176,6 +179,12 @@ def class_loss(call: Call) -> Signature | None:
 def row_loss(call: Call) -> Signature | None:
     """One value for each row of its positional arguments."""
     rows: list[tuple[Tensor, Labels]] = [(x, (0,)) for x in call.args[:3] if isinstance(x, Tensor)]
+    if call.name == "multilabel_soft_margin_loss":
+        # It broadcasts, so only matrices have their rows first.
+        if (weight := call.kwargs.get("weight")) is not None and weight.ndim > 1:
+            rows.append((weight, (0,)))
+        if any(x.ndim != 2 for x, _ in rows):
+            return None
     return _loss(call, rows, (0,)) if call.x.ndim == 2 else None
 
 
