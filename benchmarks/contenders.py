@@ -146,6 +146,8 @@ def torch_tp(model, batches):
         "model.layers.*.mlp.down_proj": row(),
     }
     parallel.parallelize_module(model.to(DEVICE), mesh, plan)
+    # A compiled block's backward pass fails on an input whose all-reduce is still under way.
+    model.model.embed_tokens.register_forward_hook(lambda _, __, embedded: embedded + 0)
     groups = [
         {"params": [p for p in model.parameters() if isinstance(p, DTensor) == sharded]}
         for sharded in (True, False)
