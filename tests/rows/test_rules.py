@@ -37,7 +37,8 @@ h.permute(2, 0, 1); h.index_add(2, y[:2], h[..., :2]); z.scatter(1, y[:, None], 
 torch.bincount(y, None, 4); torch.outer(z[:, 0], v); torch.cdist(z, w); batch_mean(z); h.flip(2);
 route_tokens(lambda tokens, gates, _: tokens * gates.sum(0)[:, None], z, z.T, None);
 torch.view_as_complex(h[..., :2].clone()); F.normalize(z); h.tensor_split(2, 1); h.roll(1, 1);
-h.quantile(0.5, 1); h.sort(); h.fliplr(); h.diagonal(0, 1, 2)"""
+h.quantile(0.5, 1); h.sort(); h.fliplr(); h.count_nonzero(1, 0);
+h.diagonal(0, 1, 2)"""
 
 
 class Checking(TorchFunctionMode):

@@ -45,11 +45,10 @@ def transpose(call: Call) -> Signature:
 
 def movedim(call: Call) -> Signature:
     ndim, given = call.x.ndim, (call.get(1, "source"), call.get(2, "destination"))
-    sources, targets = ([d % ndim for d in (x if isinstance(x, Sequence) else [x])] for x in given)
-    moved, others = (
-        dict(zip(targets, sources, strict=True)),
-        iter(sorted({*range(ndim)} - {*sources})),
-    )
+    listed = (x if isinstance(x, Sequence) else [x] for x in given)
+    sources, targets = ([int(dim) % ndim for dim in dims] for dims in listed)
+    moved = dict(zip(targets, sources, strict=True))
+    others = iter(sorted({*range(ndim)} - {*sources}))
     return _moved(call, tuple(moved[dim] if dim in moved else next(others) for dim in range(ndim)))
 
 

@@ -103,7 +103,8 @@ _NAMES: dict[Rule, str] = {
         log_normal random _standard_gamma broadcast_tensors""",
     _where: "where",
     _extreme: "max min",
-    along(1, sums=True): "sum mean nansum nanmean count_nonzero",
+    along(1, sums=True): "sum mean nansum nanmean",
+    lambda call: across(call, call.rest(1, "dim", "axis"), sums=True): "count_nonzero",
     lambda call: across(call, 0, sums=True): "batch_mean",
     _norm: "norm linalg_norm linalg_vector_norm",
     along(1): """std var std_mean var_mean amax amin aminmax argmax argmin any all prod median
