@@ -34,6 +34,7 @@ PEERS = {
 }
 # Every other layout runs in the global view.
 LOCAL = "dp=2 local"
+PIPELINES = ("pp=2,micro=4,schedule=zero-bubble", "pp=2,micro=4", "torch_pp")
 # A race is (workload, contender) pairs. A contender is a peer or a layout; the first is the base.
 RACES = {
     "finetune": [("finetune", name) for name in ("dp=2", "accelerate", "ddp", LOCAL)],
@@ -43,10 +44,10 @@ RACES = {
     "small": [("small", name) for name in ("dp=2", "accelerate", "ddp")],
     "small-zero3": [("small", name) for name in ("zero=3", "fsdp2", "deepspeed")],
     "small-tp": [("small", name) for name in ("tp=2", "torch_tp")],
-    "small-pp": [("small", name) for name in ("pp=2,micro=4", "torch_pp")],
+    "small-pp": [("small", name) for name in PIPELINES],
     "compiled": [("small-compiled", name) for name in ("dp=2", "accelerate")],
     "compiled-tp": [("small-compiled", name) for name in ("tp=2", "torch_tp")],
-    "compiled-pp": [("small-compiled", name) for name in ("pp=2,micro=4", "torch_pp")],
+    "compiled-pp": [("small-compiled", name) for name in PIPELINES],
     "tiny": [("tiny", name) for name in ("ddp", LOCAL, "dp=2")],
     "tiny-zero3": [("tiny", name) for name in ("fsdp2", "zero=3 local", "zero=3")],
     "long": [("long", name) for name in ("dp=2", "cp=2", "ddp")],

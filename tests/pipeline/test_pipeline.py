@@ -226,6 +226,15 @@ def test_1f1b_pairs_each_send_with_the_next_receive():
 
 
 @pytest.mark.quick
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_no_action_waits_for_a_receive_that_it_does_not_need(schedule):
+    for program in programs_for(Layout(pp=4, schedule=schedule), 8):
+        for entry, following in itertools.pairwise(program):
+            if isinstance(entry, Exchange) and not entry.sends and isinstance(following, Action):
+                assert following in entry.receives
+
+
+@pytest.mark.quick
 def test_stages_are_balanced_by_cost():
     assert balance([1, 1, 1, 1], 2) == [0, 0, 1, 1]
     assert balance([1, 1, 1, 1, 1, 4], 2) == [0, 0, 0, 0, 1, 1]

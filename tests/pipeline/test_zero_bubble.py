@@ -12,6 +12,13 @@ from tests.tensor.models import batch_for, build
 SCHEDULE = "pp=2,micro=2,schedule=zero-bubble"
 
 
+def weight_size(root):
+    """A root of the later pass is a weight, or stands for a product with one."""
+    if "Linear" not in type(root.grad_fn).__name__:
+        return root.numel()
+    return root.grad_fn.saved_tensors[0].size(1) * root.size(1)
+
+
 @pytest.mark.parametrize(
     "grids",
     [
@@ -31,7 +38,8 @@ def test_the_blocks_matrices_get_their_gradients_in_the_later_pass(grids):
             work = take(deferred)
 
             def watched():
-                late.extend(seeds := work())
+                seeds = work()
+                late.extend(weight_size(root) for root, _ in seeds)
                 return seeds
 
             return watched
@@ -42,7 +50,7 @@ def test_the_blocks_matrices_get_their_gradients_in_the_later_pass(grids):
         if not isinstance(engine, PlainPyTorch):
             # The later pass has the whole of each, so the earlier one computed none of it.
             matrices = [local_elements(p.grad) for p in model.blocks.parameters() if p.ndim == 2]
-            assert sum(g.numel() for _, g in late) == 2 * sum(g.numel() for g in matrices) > 0
+            assert sum(late) == 2 * sum(g.numel() for g in matrices) > 0
         return loss, gradients(model)
 
     assert_same(case, *(f"{grid},{SCHEDULE}" for grid in grids))

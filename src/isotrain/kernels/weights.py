@@ -24,7 +24,7 @@ from isotrain.kernels.dispatch import (
     needs_gradient,
     with_saved,
 )
-from isotrain.torch_internals import is_whole_pass
+from isotrain.torch_internals import is_whole_pass, without_overrides
 
 # The tensor that collects a weight's gradient, and whether it holds a part of it already.
 Destination = Callable[[], tuple[Tensor, bool]]
@@ -113,6 +113,20 @@ class _Linear(torch.autograd.Function):
         total, started = ctx.destination()
         matmul_into(total, gradient.T, rows, add=started)
         return of_rows, None, of_bias, None
+
+
+def linear_without_values(rows: Tensor, weight: Tensor) -> Tensor:
+    """Has the shape of `linear(rows, weight)`, and gives `weight` the same gradient."""
+    with torch.enable_grad(), without_overrides():
+        return _LinearWithoutValues.apply(rows.detach(), weight, None, None)  # type: ignore[no-untyped-call,no-any-return]
+
+
+class _LinearWithoutValues(_Linear):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None, cast: Any) -> Tensor:
+        ctx.save_for_backward(rows, None)
+        ctx.destination = None
+        return rows.new_empty_strided((len(rows), len(weight)), (0, 0))
 
 
 def _rows_with_gradient(gradient: Tensor, rows: Tensor | None) -> Tensor | None:

@@ -119,12 +119,13 @@ class StepTiming:
     def _pass(self, stage: Stage, kind: str) -> _Cost:
         step, clock, cost, forward = self._step, self._clock, _Cost(), kind == "forward"
         seconds, host = cost.seconds, 0.0
-        for segment, count in Counter(segment for _, segment, _ in stage.calls).items():
+        calls = Counter((bool(block), segment) for block, segment, _ in stage.calls)
+        for (is_block, segment), count in calls.items():
             works = {"compute": segment.backward.work, "recompute": segment.recomputed}
             for part, work in ({"compute": segment.forward.work} if forward else works).items():
                 kernels, products, attention = clock.device(work)
                 seconds[part] += kernels * count
-                cost.products += products * count * (part == "compute")
+                cost.products += products * count * (part == "compute" and is_block)
                 host += clock.host(work, step.has_store) * count
                 for message, repeats in work.messages.items():
                     seconds[message.group] += self._message(message) * repeats * count
@@ -136,7 +137,7 @@ class StepTiming:
                 seconds[message.group] += self._message(message) * repeats
             host += clock.python(_STAGED_CALL * self._staged_calls() * forward)
         if step.layout.schedule == "zero-bubble" and not forward:
-            # Half of the backward pass's products are for the weights' gradients.
+            # Half of the blocks' products in the backward pass are for the weights' gradients.
             if kind == "weights":
                 return _Cost(defaultdict(float, compute=cost.products / 2))
             seconds["compute"] -= cost.products / 2

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from isotrain import kernels
 from isotrain.batch.loss import Roots
+from isotrain.kernels.weights import linear_without_values
 from isotrain.parallel.data.parameter import ShardedParameter
 from isotrain.sharding.wrapper import Function, Nesting, Wrapper
 from isotrain.torch_internals import in_backward, never_compile_alone
@@ -41,7 +42,7 @@ class DeferredWeightGradients(TorchFunctionMode):
 
         @torch.no_grad()
         def seeds() -> Roots:
-            return [(weight, gradient().to(weight.dtype)) for weight, gradient in work]
+            return [(root, gradient().to(root.dtype)) for root, gradient in work]
 
         return seeds
 
@@ -73,7 +74,7 @@ never_compile_alone(DeferredWeightGradients.__torch_function__)
 
 @dataclass(eq=False)
 class Deferring:
-    """One of `PRODUCTS`, whose backward pass gives `postpone` its weight and the work for that."""
+    """One of `PRODUCTS`, whose backward pass gives `postpone` a root and the root's gradient."""
 
     func: Function
     postpone: Callable[[Tensor, Callable[[], Tensor]], None]
@@ -93,13 +94,17 @@ class Deferring:
             bias, x, weight = args[0], args[1], args[2].T
         else:
             x, weight, bias = (*args, None)[:3]
-        if not self.can_wait(x, weight) or not weight.numel():
+        if not self.can_wait(x, weight) or not weight.numel() or weight.is_complex():
             return self.func(*args)
         matrix = weight.detach()
         if torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
             dtype = torch.get_autocast_dtype(x.device.type)
             x, matrix = x.to(dtype), matrix.to(dtype)
-        product: Tensor = _Product.apply(x, matrix, lambda work: self.postpone(weight, work))  # type: ignore[no-untyped-call]
+
+        def postpone(inputs: Tensor, gradient: Tensor) -> None:
+            self.postpone(linear_without_values(inputs, weight), lambda: gradient)
+
+        product: Tensor = _Product.apply(x, matrix, postpone)  # type: ignore[no-untyped-call]
         return product if bias is None else product + bias.to(product.dtype)
 
 
@@ -115,5 +120,5 @@ class _Product(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         x, weight = ctx.saved_tensors
         inputs, outputs = x.detach().reshape(-1, x.size(-1)), gradient.reshape(-1, len(weight))
-        ctx.postpone(lambda: kernels.matmul(outputs.T, inputs))
+        ctx.postpone(inputs, outputs)
         return kernels.matmul(outputs, weight).view(x.shape), None, None

@@ -13,7 +13,7 @@ from torch import Tensor
 from isotrain.errors import IsotrainError
 from isotrain.parallel.pipeline.schedules import Action, Exchange, Program
 from isotrain.parallel.pipeline.staged import Staged, TensorMeta
-from isotrain.runtime.group import FINISHED, Message, Pending
+from isotrain.runtime.group import Message, Pending
 from isotrain.runtime.mesh import Mesh
 from isotrain.sharding.wrapper import Wrapper
 
@@ -36,7 +36,7 @@ class P2P:
         self.ranks.connect()
         self._hosts = mesh.along("control", "pp", purpose="message sizes", host=True)
         # The latest batch of messages, and the tensors that must outlive it.
-        self._in_flight: tuple[Pending, list[Message]] = FINISHED, []
+        self._in_flight: list[tuple[Pending, list[Message]]] = []
         # Under a schedule: what the running action was sent, and what it is to send.
         self._inbox: deque[Tensor] | None = None
         self._outbox: list[Tensor] = []
@@ -61,15 +61,16 @@ class P2P:
         sizes = torch.tensor([len(data) for data in self._outbox], dtype=torch.int64, device="cpu")
         header = [torch.tensor([len(sizes)], device="cpu"), sizes]
         peers = [action.stage % self.ranks.size for action in exchange.sends]
-        told = self._hosts.send_receive([(numbers, peer) for peer in peers for numbers in header])
+        headers = [(numbers, peer) for peer in peers for numbers in header]
+        told = self._hosts.send_receive(headers)
         arriving, receives = {}, []
         for action in exchange.receives:
             peer = (action.stage + (-1 if action.kind == "forward" else 1)) % self.ranks.size
             sizes_there = self._numbers_from(peer, self._numbers_from(peer, 1)[0])
             arriving[action] = [self._buffer(size) for size in sizes_there]
             receives += [(buffer, peer) for buffer in arriving[action]]
-        told.wait()
         self._start([(data, peer) for peer in peers for data in self._outbox], receives)
+        self._in_flight.append((told, headers))
         return arriving
 
     def _numbers_from(self, peer: int, count: int) -> list[int]:
@@ -83,13 +84,14 @@ class P2P:
     def _start(self, sends: list[Message], receives: list[Message]) -> None:
         """A batch that only sends runs beside the work that follows, until the next batch."""
         self.drain()
-        self._in_flight = self.ranks.send_receive(sends, receives), sends
+        self._in_flight.append((self.ranks.send_receive(sends, receives), sends))
         if receives:
             self.drain()
 
     def drain(self) -> None:
-        (pending, _), self._in_flight = self._in_flight, (FINISHED, [])
-        pending.wait()
+        in_flight, self._in_flight = self._in_flight, []
+        for pending, _ in in_flight:
+            pending.wait()
 
     def send_recv(self, source: Staged, stage: int, arrives_here: bool) -> Staged:
         value = _plain(source.value)

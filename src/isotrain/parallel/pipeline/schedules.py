@@ -79,7 +79,22 @@ def programs_for(layout: Layout, micro_batches: int, forward_only: bool = False)
                     unsent[rank] = feeds[action]
         assert passing or max(free_at) > now, "the schedule has a cycle"
         now += 1
-    return programs
+    return [_receiving_late(program) for program in programs]
+
+
+def _receiving_late(program: Program) -> Program:
+    """Real actions take uneven times, so work that needs no message does not wait for one.
+
+    The exchanges keep their order, and with it the guarantee against deadlock.
+    """
+    program = list(program)
+    for place in range(len(program) - 1):
+        entry, following = program[place : place + 2]
+        if isinstance(entry, Action) or isinstance(following, Exchange):
+            continue
+        if not entry.sends and following not in entry.receives:
+            program[place : place + 2] = following, entry
+    return program
 
 
 def _actions(layout: Layout, micro_batches: int, rank: int) -> list[Action]:
