@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from isotrain.batch.reductions import root
 from isotrain.parallel.tensor.placed import Placed, local_shard, place, summed_to
 from isotrain.parallel.tensor.placement import Placement, remembered
 from isotrain.parallel.tensor.registry import OpCall, rule
@@ -81,7 +82,7 @@ def variance(
     values = tensor.to(upcast_dtype(tensor.dtype))
     count = max(math.prod(tensor.size(dim) for dim in dims) - correction, 0)
     result = (values - values.mean(dims, keepdim=True)).square().sum(dims, keepdim) / count
-    return (result.sqrt() if call.name == "std" else result).to(tensor.dtype)
+    return (root(result, 0.5) if call.name == "std" else result).to(tensor.dtype)
 
 
 @rule("amax amin max min argmax argmin logsumexp any all prod", unary=True)

@@ -56,15 +56,15 @@ def embedding(
     if max_norm is not None or scale_grad_by_freq or sparse:
         return NotImplemented
     call.submesh.stay_eager()
-    submesh, words, strategy = call.submesh, full_tensor_of(input), weight.local
+    submesh, words, table = call.submesh, full_tensor_of(input), weight.local
     vocabulary = _vocabulary(weight.placement, 0)
-    positions = _look_up(_positions(vocabulary, submesh.rank, strategy.device), words)
+    positions = _look_up(_positions(vocabulary, submesh.rank, table.device), words)
     if padding_idx is not None:
         padding_idx = int(_positions(vocabulary, submesh.rank, torch.device("cpu"))[padding_idx])
         padding_idx = padding_idx if padding_idx >= 0 else None
-    if not len(strategy):
-        strategy = F.pad(strategy, (0, 0, 0, 1))
-    rows = F.embedding(positions.clamp(min=0), strategy, padding_idx)
+    if not len(table):
+        table = F.pad(table, (0, 0, 0, 1))
+    rows = F.embedding(positions.clamp(min=0), table, padding_idx)
     rows = rows.masked_fill((positions < 0).unsqueeze(-1), 0)
     target = Placement((*words.shape, 0)).resized(-1, weight.size(1), weight.placement.on(1))
     return summed_to(submesh, rows, target, vocabulary.axes)
