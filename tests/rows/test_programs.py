@@ -23,6 +23,7 @@ COUNT = int(os.environ.get("PROGRAMS", 400))
 RARE = [
     "t = (z - z).norm()",
     "t = h.count_nonzero(1, 0).double().sin().sum()",
+    "t = z.movedim(torch.tensor(0), 1)[0].mean()",
     "t = torch.Tensor.index(m[m > 0], -1, True).double().sum()",
     "t = z.flatten(0, 1)[torch.where(m)].sin().sum()",
     "t = x[m][y.nonzero()[:, 0]].mean()",

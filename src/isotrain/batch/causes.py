@@ -10,6 +10,7 @@ from isotrain.batch.rules import Call
 from isotrain.batch.states import Cause
 from isotrain.pytree import tensors_in
 from isotrain.runtime.lines import user_site
+from isotrain.sharding.wrapper import is_inexact
 
 _RESHAPES = frozenset({"view", "reshape", "unflatten"})
 # These put rows in another order, or pick some, which code may go on to undo.
@@ -43,7 +44,7 @@ def cause_of(problem: Problem, call: Call, remedy: str) -> Cause:
     elif name in _PICKS and problem is Problem.ACROSS:
         text = "picks or arranges rows by position"
     # Arithmetic across rows does mix them. With anything else, a probe may yet clear the code.
-    has_floats = any(x.is_floating_point() for x in tensors_in(call.args))
+    has_floats = any(map(is_inexact, tensors_in(call.args)))
     mixes = problem is Problem.PAIRS or (problem is Problem.ACROSS and has_floats)
     return Cause(
         f"{user_site()} {text}, where one process would use the whole batch. {remedy}",
@@ -58,7 +59,7 @@ def applied_to_rows(statistic: Term, normalizes: bool, is_opaque: bool, remedy: 
     )
     if normalizes:
         message += f" {partial.WEIGHT_REMEDY}"
-    return Cause(message, normalizes, is_opaque or not statistic.total.is_floating_point())
+    return Cause(message, normalizes, is_opaque or not is_inexact(statistic.total))
 
 
 def scaled_by_row_count() -> Cause:

@@ -154,6 +154,21 @@ def replace_terms(formula: Formula, replace: Callable[[Term], Formula]) -> Formu
     return rebuilt
 
 
+def with_real_terms(formula: Formula) -> Formula:
+    """The same formula, in which each complex term is made from its two parts."""
+
+    @torch.enable_grad()
+    def split(term: Term) -> Formula:
+        if not term.dtype.is_complex:
+            return term
+        parts, dtype = (term.total.real, term.total.imag), term.dtype.to_real()
+        terms = tuple(dataclasses.replace(term, total=part, dtype=dtype) for part in parts)
+        return Applied(torch.complex, (terms, {}))
+
+    is_real = not any(term.dtype.is_complex for term in terms_of(formula))
+    return formula if is_real else replace_terms(formula, split)
+
+
 def evaluate(formula: Formula, values: Mapping[Term, Tensor]) -> Tensor:
     def replay(step: Applied, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
         if operation_name(step.func).endswith("_") or kwargs.get("inplace"):

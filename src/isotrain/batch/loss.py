@@ -21,6 +21,7 @@ from isotrain.batch.formula import (
     evaluate,
     is_linear,
     terms_of,
+    with_real_terms,
 )
 from isotrain.batch.partial import CONSTANT_REMEDY, WEIGHT_REMEDY, as_formula
 from isotrain.batch.states import Cause, merged
@@ -122,7 +123,8 @@ class Loss:
     """The loss of one rank's rows, or of one micro-batch."""
 
     def __init__(self, formula: Formula, branches: Mapping[Site, list[bool]] | None = None) -> None:
-        self.formula = formula
+        # Totals are pooled as float64.
+        self.formula = formula = with_real_terms(formula)
         self._starts: dict[Term, list[tuple[Tensor, bool]]] | None = None
         self.terms: dict[Key, Term] = {}
         turns: Counter[tuple[Kind, Site]] = Counter()

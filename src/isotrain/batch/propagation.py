@@ -32,7 +32,7 @@ from isotrain.pytree import tensors_in
 from isotrain.runtime.lines import user_site
 from isotrain.runtime.phase import Phase
 from isotrain.sharding.batch import BatchShard
-from isotrain.sharding.wrapper import Function, operation_name
+from isotrain.sharding.wrapper import Function, is_inexact, operation_name
 
 # These take only a type or a shape from their second argument.
 OF_FIRST = frozenset({"to", "type_as", "view_as", "reshape_as"})
@@ -217,7 +217,7 @@ class Propagator:
         if causes or not (first := next((term for term in terms if term.kind == "rows"), None)):
             return causes
         doubts = [c for _, s in tracked if isinstance(s, Unknown) for c in s.causes]
-        if not first.total.is_floating_point() and any(cause.is_final for cause in doubts):
+        if not is_inexact(first.total) and any(cause.is_final for cause in doubts):
             # Counts that are compared with doubted ones, as for an expert's capacity.
             return []
         is_count = not x.ndim and not x.requires_grad and bool(partial.bare_sums(state.formula))

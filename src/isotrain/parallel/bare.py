@@ -28,6 +28,7 @@ from isotrain.parallel.intercept import Forward, eagerly, is_compiled
 from isotrain.parallel.row_probe import Arguments, dry_run, keeps_rows_apart, presumed_state
 from isotrain.rng import generators
 from isotrain.runtime.lines import user_site
+from isotrain.sharding.wrapper import is_inexact
 from isotrain.torch_internals import (
     global_hook_tables,
     held_elsewhere,
@@ -216,7 +217,7 @@ class Bare(Followed):
         with without_modes():
             results = pytree.tensors(output)
             templates = [template_for(state_of(x), inputs) for x in results]
-            if any(isinstance(state_of(x), Partial) and x.is_floating_point() for x in made):
+            if any(isinstance(state_of(x), Partial) and is_inexact(x) for x in made):
                 effects.add("reduces")
             expected = {*map(id, (*results, *pytree.tensors(arguments)))}
             expected |= {id(x) for _, x in tensors_by_path(arguments)}

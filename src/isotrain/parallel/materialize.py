@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from isotrain.runtime.mesh import Mesh
 from isotrain.sharding.sharded import Sharded, local_elements
+from isotrain.sharding.wrapper import is_inexact
 from isotrain.torch_internals import own_buffers, swap_contents
 
 
@@ -75,7 +76,7 @@ def _is_unset(tensor: Tensor) -> bool:
 
 
 def _holds_unset(tensor: Tensor) -> bool:
-    if tensor.is_floating_point() or tensor.is_complex():
+    if is_inexact(tensor):
         return bool(tensor.isnan().any())
     return tensor.dtype.is_signed and bool((tensor == _unset(tensor.dtype)).any())
 

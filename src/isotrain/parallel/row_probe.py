@@ -204,6 +204,8 @@ def _stacked(leaf: Any) -> Any:
 
 def agree(first: Tensor, second: Tensor) -> bool:
     """Within rounding, since a product over other numbers of tokens may add in another order."""
+    if first.is_complex() and second.is_complex():
+        return agree(first.real, second.real) and agree(first.imag, second.imag)
     if first.shape != second.shape or not first.is_floating_point():
         return torch.equal(first, second)
     is_low = first.itemsize < 4 or torch.is_autocast_enabled(first.device.type)

@@ -152,6 +152,11 @@ class Wrapper(Tensor):
         return cls.handle(operation_name(func), func, args, kwargs or {})
 
 
+def is_inexact(tensor: Tensor) -> bool:
+    """Whether it holds floating-point or complex numbers, and so can have a gradient."""
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
 def full_tensor_of(tensor: Tensor) -> Tensor:
     """The plain tensor that any tensor stands for. The ranks that share it all call this."""
     return tensor.full_tensor() if isinstance(tensor, Wrapper) else tensor

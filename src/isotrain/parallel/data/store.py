@@ -23,6 +23,7 @@ from isotrain.parallel.data.rounded import Rounded
 from isotrain.parallel.data.unshard import FSDPUnit, Unsharder
 from isotrain.runtime.mesh import Mesh
 from isotrain.sharding.regions import full_region
+from isotrain.sharding.wrapper import is_inexact
 from isotrain.torch_internals import (
     has_compiled,
     has_gradient_hooks,
@@ -227,7 +228,7 @@ class Store:
             )
         if not parameter.is_meta:
             bucket.store(record, from_first_rank(parameter, self.mesh))
-        elif parameter.is_floating_point():
+        elif is_inexact(parameter):
             # So that a weight which nothing initialises or loads cannot pass unnoticed.
             record.local_shard.fill_(math.nan)
             if not bucket.transient:

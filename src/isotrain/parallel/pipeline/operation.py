@@ -12,7 +12,7 @@ from isotrain.errors import IsotrainError
 from isotrain.parallel.pipeline.shape_inference import Blank, ShapeInference, signature
 from isotrain.parallel.pipeline.staged import PipelineRuntime, Staged, TensorMeta, value_of
 from isotrain.runtime.lines import user_line
-from isotrain.sharding.wrapper import Function
+from isotrain.sharding.wrapper import Function, is_inexact
 from isotrain.torch_internals import swap_contents, tree_leaves, tree_map_only
 
 # The shape of the result, or the result itself, depends on the values.
@@ -125,7 +125,7 @@ class StagedOperation:
     def _inferred(self) -> Any:
         name, given = self._name, self._given
         if self._in_place:
-            tracked = any(x.requires_grad for x in given) and given[0].is_floating_point()
+            tracked = any(x.requires_grad for x in given) and is_inexact(given[0])
             meta = TensorMeta.of(given[0])._replace(requires_grad=tracked and name != "detach_")
             return _Elsewhere(meta)
         if custom := getattr(self._func, "custom_function", None):

@@ -52,7 +52,7 @@ def _norm(
 ) -> Any:
     source = placement_of(tensor)
     first = len(source.shape) - len(shape)
-    if source.shape[first:] != shape:
+    if source.shape[first:] != shape or tensor.is_complex():
         return NotImplemented
     width = Placement(
         shape, tuple(shard.at(shard.dim - first) for shard in source.shards if shard.dim >= first)

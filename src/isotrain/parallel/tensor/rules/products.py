@@ -201,11 +201,11 @@ class _ParallelLinear(torch.autograd.Function):
         rows = _rows(gradient)
 
         def of_weights() -> Tensor:
-            return kernels.matmul(rows.T, _rows(input_source.restore(inputs)).to(rows.dtype))
+            return kernels.matmul(rows.T, _rows(input_source.restore(inputs)).to(rows.dtype).conj())
 
         of_inputs = None
         if weights is not None:
-            matrix = weight_source.restore(weights).to(rows.dtype)
+            matrix = weight_source.restore(weights).to(rows.dtype).conj()
             of_inputs = kernels.matmul(rows, matrix).view(*gradient.shape[:-1], matrix.size(1))
         if ctx.postpone is not None:
             ctx.postpone(of_weights)
