@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import Counter, deque
 from typing import NamedTuple
 
+from isotrain.parallel.data.in_flight import IN_FLIGHT
 from isotrain.parallel.data.offload import PORTION
-from isotrain.parallel.data.reducer import IN_FLIGHT
 from isotrain.planner.buckets import PlannedBucket
 from isotrain.planner.step import PlannedStep, Stage
 

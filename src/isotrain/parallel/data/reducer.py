@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import operator
 import weakref
 import zlib
@@ -19,14 +18,14 @@ from torch.utils.hooks import RemovableHandle
 from isotrain.batch.loss import Roots
 from isotrain.errors import IsotrainError, WarnOnce
 from isotrain.kernels.weights import direct_weight, send_to
-from isotrain.layout import Layout
 from isotrain.parallel.data.buckets import Bucket, ParamRecord
 from isotrain.parallel.data.gradients import LazyGradients, NoSyncGradient
 from isotrain.parallel.data.graph import BackwardGraph, collect_terms, shared_leaf, walk
+from isotrain.parallel.data.in_flight import InFlight
 from isotrain.parallel.data.store import Store
 from isotrain.precision.policy import Policy
 from isotrain.runtime.exchange import Table
-from isotrain.runtime.group import FINISHED, Group, Pending
+from isotrain.runtime.group import Group
 from isotrain.runtime.lines import user_site
 from isotrain.sharding.sharded import Sharded
 from isotrain.sharding.spec import ShardingSpec
@@ -39,8 +38,6 @@ from isotrain.torch_internals import (
     without_overrides,
 )
 
-# Each reduce-scatter in flight holds a whole bucket of gradients.
-IN_FLIGHT = 2
 _REMEMBERED_PLANS = 16
 
 
@@ -48,7 +45,6 @@ class Reducer:
     """One `accumulating` block spans a user's call, and holds one `run` for each micro-batch.
 
     A gradient moves from `record.unsharded`, where it adds up, to `_summed`, then to `p.grad`.
-    On the way, its bucket is summed over the model's ranks, the shards and the replicas in turn.
     """
 
     def __init__(
@@ -75,8 +71,7 @@ class Reducer:
         # sweep. Only a node that is written in Python can bring gradients that a plan lacks.
         self._agreed: tuple[int, ...] | None = None
         self._complete: deque[tuple[int, ...]] = deque(maxlen=_REMEMBERED_PLANS)
-        # The reductions that wait for each of the three sums.
-        self._in_flight: list[deque[Iterator[None]]] = [deque(), deque(), deque()]
+        self._in_flight = InFlight(self._mesh.layout)
         self._stages = self._mesh.along("pp", "pp")
         self._host_stages = self._mesh.along("control", "pp", host=True)
 
@@ -119,8 +114,7 @@ class Reducer:
             yield
         except BaseException:
             self._queue.clear()
-            for reductions in self._in_flight:
-                reductions.clear()
+            self._in_flight.abandon()
             self._summed.clear()
             for record in self._store.records:
                 record.unsharded.grad, record.terms = None, {}
@@ -176,9 +170,9 @@ class Reducer:
             while self._queue:
                 self._start(self._queue.popleft()[0])
             if reducing:
-                self._advance(drained=1)
+                self._in_flight.advance(drained=1)
                 self._sweep()
-                self._advance(drained=1)
+                self._in_flight.advance(drained=1)
             unsharder.reset()
 
     def _end_pass(
@@ -196,7 +190,7 @@ class Reducer:
     def set_grads(self, factor: Tensor | None = None) -> None:
         """Add the summed gradients, times `factor`, to `p.grad`."""
         with without_modes():
-            self._advance(drained=3)
+            self._in_flight.advance(drained=3)
             if self._stages.size > 1:
                 self._join_stages()
             factor = self._policy.unscaling(list(self._summed.values()), factor)
@@ -384,53 +378,17 @@ class Reducer:
                 self._start(records)
 
     def _start(self, records: list[ParamRecord]) -> None:
-        reduction = self._reduce(records)
-        next(reduction)
-        self._in_flight[0].append(reduction)
         # Waiting frees nothing while gradients stay unsharded, unless they add to earlier ones.
-        self._advance(is_bounded=records[0].bucket.shards_gradients or bool(self._earlier))
+        is_bounded = records[0].bucket.shards_gradients or bool(self._earlier)
+        self._in_flight.start(records, self._take_sum, is_bounded)
 
-    def _advance(self, drained: int = 0, is_bounded: bool = False) -> None:
-        """Move older reductions on to their next sum, and all past the first `drained` sums.
-
-        It goes by counts, never by what has finished, so that all ranks keep to one order.
-        """
-        layout = self._mesh.layout
-        most = IN_FLIGHT if is_bounded else math.inf
-        limits = int(shares_weights(layout)), most, most if layout.replicas > 1 else 0
-        for stage, reductions in enumerate(self._in_flight):
-            while len(reductions) > (0 if stage < drained else limits[stage]):
-                reduction = reductions.popleft()
-                next(reduction, None)
-                if stage < 2:
-                    self._in_flight[stage + 1].append(reduction)
-
-    def _reduce(self, records: list[ParamRecord]) -> Iterator[None]:
-        """Sum a bucket's gradients. It pauses after starting each of the three sums."""
-        yield from _sum_terms(records)
-        bucket, groups = records[0].bucket, records[0].groups
-        flat = result = bucket.take_gradients(records)
-        if bucket.shards_gradients:
-            result = torch.empty_like(bucket.shard)
-            pending = groups.shards.reduce_scatter(result, flat, wait=False)
+    def _take_sum(self, record: ParamRecord, flat: Tensor) -> None:
+        if self._adds_to_earlier and self._add_in_place(record, flat):
+            return
+        if record in self._summed:
+            self._summed[record] += flat
         else:
-            pending = groups.everyone.all_reduce(flat, wait=False)
-        yield
-        pending.wait()
-        del flat
-        if bucket.shards_gradients:
-            pending = groups.replicas.all_reduce(result, wait=False)
-        yield
-        pending.wait()
-        adds = self._adds_to_earlier and bool(self._earlier)
-        for record in records:
-            flat = result[record.within_shard if bucket.shards_gradients else record.within_bucket]
-            if adds and self._add_in_place(record, flat):
-                continue
-            if record in self._summed:
-                self._summed[record] += flat
-            else:
-                self._summed[record] = flat
+            self._summed[record] = flat
 
     def _add_in_place(self, record: ParamRecord, flat: Tensor) -> bool:
         """Add to an earlier gradient, if there is one and it takes no communication."""
@@ -494,28 +452,6 @@ def is_stored(parameter: Tensor) -> bool:
     if isinstance(parameter, Sharded):
         return True
     return any(isinstance(hook, _PostAccumulateHook) for hook in accumulation_hooks(parameter))
-
-
-def shares_weights(layout: Layout) -> bool:
-    """Whether some ranks of a model use the same weights on different tokens."""
-    return layout.cp > 1 or layout.sp or layout.tp_mode != "1d"
-
-
-def _sum_terms(records: list[ParamRecord]) -> Iterator[None]:
-    """Add the `terms` to the gradients, by one all-reduce for each group. It pauses once."""
-    sums: list[tuple[list[ParamRecord], Tensor, Pending]] = []
-    for group in dict.fromkeys(group for record in records for group in record.terms):
-        members = [record for record in records if group in record.terms]
-        flat = torch.cat([record.terms.pop(group).reshape(-1) for record in members])
-        sums.append((members, flat, group.all_reduce(flat, wait=False) if len(flat) else FINISHED))
-    yield
-    for members, flat, pending in sums:
-        pending.wait()
-        for record, total in zip(
-            members, flat.split([record.size for record in members]), strict=True
-        ):
-            earlier, total = record.unsharded.grad, total.view(record.unsharded_shape)
-            record.unsharded.grad = total if earlier is None else earlier.add_(total)
 
 
 def _by_bucket(records: Iterable[ParamRecord]) -> list[list[ParamRecord]]:
