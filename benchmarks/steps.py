@@ -9,15 +9,15 @@ counted. All must reach the same loss.
 
 import argparse
 import os
+import socket
 import statistics
 import subprocess
 import sys
 import tempfile
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from multiprocessing.connection import Listener
+from multiprocessing.connection import Connection
 from pathlib import Path
-from socket import setdefaulttimeout
 
 from chart import bar_chart
 from workloads import WORKLOADS
@@ -69,7 +69,9 @@ class Contender:
 
     def start(self, folder, turns, stack):
         address = str(Path(folder) / f"{self.workload}-{self.name}")
-        self.listener = stack.enter_context(Listener(address))
+        # multiprocessing's Listener has no timeout, and would wait for a contender that has died.
+        self.listener = stack.enter_context(socket.create_server(address, family=socket.AF_UNIX))
+        self.listener.settimeout(1)
         self.log = Path(f"{address}.log")
         steps = (turns + WARM_UP) * WORKLOADS[self.workload].steps_a_turn
         environment = dict(
@@ -97,7 +99,7 @@ class Contender:
     def connect(self):
         for _ in range(PATIENCE):
             try:
-                self.ranks.append(self.listener.accept())
+                self.ranks.append(Connection(self.listener.accept()[0].detach()))
             except TimeoutError:
                 if self.process.poll() is not None:
                     break
@@ -185,7 +187,6 @@ def main():
     args = parser.parse_args()
     if unknown := set(args.races) - set(RACES):
         parser.error(f"unknown race {unknown.pop()!r}; choose from {', '.join(RACES)}")
-    setdefaulttimeout(1)
     print("| Workload | Contender | s a step | Time ratio | Peak MB a rank | Of the limit | Loss |")
     print("|---|---|--:|--:|--:|--:|--:|")
     ratios = {}
