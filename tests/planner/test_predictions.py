@@ -71,6 +71,14 @@ def test_peak_memory_is_near_the_allocators():
         assert prediction.peak_bytes == pytest.approx(peak, rel=0.12), prediction.layout
 
 
+def test_zero_1_holds_the_last_steps_gradient_shard_through_the_forward_pass():
+    layouts = ["dp=2", "dp=2,zero=1", "dp=2,zero=2"]
+    _, (one, (one_peak, _)), (two, (two_peak, _)) = predicted_and_measured(
+        small, text(16, 64), layouts
+    )
+    assert one.peak_bytes - two.peak_bytes == pytest.approx(one_peak - two_peak, rel=0.25)
+
+
 @pytest.mark.quick
 def test_flops_are_the_textbooks_and_divide_over_tensor_ranks():
     workload = costs(small, text(2, 64)).workload

@@ -39,7 +39,8 @@ def peak_memory(step: PlannedStep, rank: int) -> dict[str, int]:
         stage, is_first = step.stage(micro_batch, number), number not in has_gradients
         if (key := (kind, stage, is_first)) not in passes:
             passes[key] = walk.forward(stage) if kind == "forward" else walk.backward(*key[1:])
-        peak = max(peak, _sum(level, passes[key].peak), key=sum)
+        stale = _Level(gradients=walk.stale_gradients() if kind == "forward" else 0)
+        peak = max(peak, _sum(_sum(level, stale), passes[key].peak), key=sum)
         level = _sum(level, passes[key].change)
         if kind != "forward":
             has_gradients.add(number)
@@ -79,6 +80,14 @@ class _Walk:
             if division.zero == 3 or first.dtype != first.compute_dtype:
                 total += division.shard(bucket) * first.dtype.itemsize
         return total
+
+    def stale_gradients(self) -> int:
+        """ZeRO-1 keeps the last step's shards until the backward pass, for a rank to read alone."""
+        step = self._step
+        if len(step.micro_batches) > 1 or step.layout.tp * step.layout.pp > 1:
+            return 0
+        lazy = (b for b in self._buckets if step.is_trained(b) and step.division(b).zero == 1)
+        return sum(step.division(b).shard(b) * b.first.dtype.itemsize for b in lazy)
 
     def optimizer(self) -> tuple[int, int]:
         """The state that stays on the device, and the scratch space of a step."""
