@@ -381,6 +381,20 @@ def traced_backward_without_autocast() -> Any:
     return config.patch(backward_pass_autocast="off")
 
 
+def inductor_options(rewrite: Callable[[torch.fx.Graph], None], source: str) -> dict[str, Any]:
+    """For `torch.compile`: rewrite each ATen graph. The file `source` keys the cache."""
+    from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+
+    class Rewrite(CustomGraphPass):
+        def __call__(self, graph: torch.fx.Graph) -> None:
+            rewrite(graph)
+
+        def uuid(self) -> bytes:
+            return get_hash_for_files((source,))
+
+    return {"post_grad_custom_post_pass": Rewrite()}
+
+
 def trace_as_plain(kind: type[Tensor], backend: Any) -> None:
     """For `backend` only, have the compiler take tensors of `kind` for plain ones of that shape.
 

@@ -1,11 +1,13 @@
 import collections
 import logging
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
+from isotrain import kernels
 from tests.cases import llama, own_loss, sentences, training
 from tests.harness import (
     DEVICE,
@@ -30,6 +32,31 @@ def test_one_graph_serves_all_blocks():
         return result
 
     assert_same(case, "dp=2,zero=3", "pp=2,micro=2", "dp=2", tolerance=1e-5, compile=True)
+
+
+@pytest.mark.cpu("only a CPU has two BLAS libraries")
+def test_generated_code_takes_its_products_from_the_kernels():
+    def make():
+        torch.manual_seed(0)
+        blocks = (nn.Sequential(nn.Linear(128, 128), nn.Tanh()) for _ in range(3))
+        return nn.Sequential(*blocks)
+
+    def loss(engine, model):
+        x = torch.randn(2, 64, 128, generator=torch.Generator().manual_seed(1))
+        return engine.backward(model(x.requires_grad_()).square().mean())
+
+    def case(engine):
+        with (
+            mock.patch.object(kernels, "uses_openblas", return_value=True),
+            mock.patch.object(kernels, "matmul", wraps=kernels.matmul) as product,
+        ):
+            result = two_steps(make, loss)(engine)
+        if not isinstance(engine, PlainPyTorch):
+            assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
+            assert product.call_count == 2 * 3 * 3
+        return result
+
+    assert_same(case, "dp=1", tolerance=1e-5, compile=True, fuse=True)
 
 
 def test_without_a_compiler_it_falls_back_and_says_so():

@@ -1,7 +1,7 @@
 """Fused operations. Each equals a few plain torch operations, within rounding."""
 
 from isotrain.kernels.activations import dropout_add, swiglu
-from isotrain.kernels.blas import matmul
+from isotrain.kernels.blas import matmul, uses_openblas
 from isotrain.kernels.cross_entropy import linear_cross_entropy
 from isotrain.kernels.dispatch import can_fuse
 from isotrain.kernels.norms import rms_norm
@@ -18,4 +18,5 @@ __all__ = [
     "rms_norm",
     "scaled_softmax",
     "swiglu",
+    "uses_openblas",
 ]

@@ -255,7 +255,7 @@ class Parallelism:
             previous = store.add(records, previous, self.pipeline) or previous
 
     def _follow_rows(self, module: nn.Module, compiles: bool) -> None:
-        compiled = compile_forward(module, self.mesh.layout) if compiles else None
+        compiled = compile_forward(module, self.mesh, self.fuses) if compiles else None
         if self.tracker.is_active and self.step.view is not None:
             intercept(module, GlobalBare(module, self.step.view, compiled))
         elif self.tracker.is_active:

@@ -9,10 +9,11 @@ from torch import nn
 
 from isotrain import environment
 from isotrain.errors import WarnOnce
-from isotrain.layout import Layout
 from isotrain.parallel.attributes import is_cache
+from isotrain.parallel.compiling.products import compiler_options
 from isotrain.parallel.expert import find_experts
 from isotrain.parallel.intercept import Forward, intercept
+from isotrain.runtime.mesh import Mesh
 
 
 def can_compile(device: torch.device, warn: WarnOnce) -> bool:
@@ -28,8 +29,8 @@ def can_compile(device: torch.device, warn: WarnOnce) -> bool:
     return obstacle is None
 
 
-def compile_forward(module: nn.Module, layout: Layout) -> Forward:
-    forward = module.forward
+def compile_forward(module: nn.Module, mesh: Mesh, fuses: bool) -> Forward:
+    forward, layout = module.forward, mesh.layout
     compiled: Forward
     if layout.tp * layout.cp > 1 or layout.schedule == "zero-bubble":
         from isotrain.parallel.compiling.segments import InSegments
@@ -39,7 +40,8 @@ def compile_forward(module: nn.Module, layout: Layout) -> Forward:
         for experts in find_experts(module).values():
             intercept(experts, torch.compiler.disable(_call))
     else:
-        compiled = torch.compile(module.forward)
+        options = compiler_options() if fuses and mesh.device.type == "cpu" else None
+        compiled = torch.compile(module.forward, options=options)
 
     def run(*args: Any, **kwargs: Any) -> Any:
         # Each layer and length of transformers' cache would use up one of torch's few graphs.
