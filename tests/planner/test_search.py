@@ -7,7 +7,7 @@ from isotrain.planner.hardware import PRESETS
 from isotrain.planner.search import fewest_that_fit, rank_layouts
 from isotrain.planner.space import Space
 from isotrain.planner.timing import group_size
-from tests.planner.workloads import costs, nano, text
+from tests.planner.workloads import costs, nano, predict, text
 
 
 @pytest.fixture(scope="module")
@@ -27,6 +27,14 @@ def test_the_search_finds_what_trying_every_layout_does(large):
         assert all(p.peak_bytes <= limit for p in ranking.predictions)
         seconds = [round(p.seconds, 7) for p in ranking.predictions]
         assert seconds == sorted(seconds)
+
+
+@pytest.mark.parametrize(("processes", "rows", "tokens"), [(8, 64, 512), (16, 32, 1024)])
+def test_slow_pipelines_do_not_hide_data_parallelism(processes, rows, tokens):
+    model = costs(lambda: models.build("gpt2-small"), text(rows, tokens), "bf16", on_gpu=True)
+    for top in (1, 10):
+        best = rank_layouts(model, processes, model.hardware.memory, top).predictions[0]
+        assert best.seconds <= predict(model, f"dp={processes},zero=1").seconds
 
 
 def test_when_nothing_fits_it_finds_a_job_that_does(large):

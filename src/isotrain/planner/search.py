@@ -56,7 +56,10 @@ class _Search:
         numbers = {grid: number for number, grid in enumerate(grids)}
         self._kin = np.array([numbers[grid] for grid in grids])[self._shape] * len(RECOMPUTE)
         self._kin += self.space.columns["recompute"]
-        self._corrected: set[int] = set()
+        # Sketches of one family err alike. A pipeline's leave out what its stages cost the host.
+        is_pipeline = np.array([s.pp > 1 for s in self.space.shapes])[self._shape]
+        self._family = 2 * self._kin + is_pipeline
+        self._corrections: dict[int, float] = {}
         self.found: list[Prediction] = []
 
     def fastest(self, top: int) -> list[Prediction]:
@@ -115,16 +118,18 @@ class _Search:
         return workload.is_traced(layout, micro_batch_sizes(layout, workload.sample.rows)[0])
 
     def _predict(self, row: int) -> Prediction | None:
-        self._open[row], kin = False, self._kin == self._kin[row]
+        self._open[row] = False
         try:
             prediction = self._model.predict(self.space.layout(row))
         except Untraceable:
-            self._open[kin] = False
+            self._open[self._kin == self._kin[row]] = False
             return None
         self.found.append(prediction)
-        if (number := int(self._kin[row])) not in self._corrected:
-            self._corrected.add(number)
-            self._seconds[kin] *= prediction.seconds / self._seconds[row]
+        # The least so far, so that one slow layout does not hide the rest of its family.
+        number, correction = int(self._family[row]), prediction.seconds / self._sketch.seconds[row]
+        if correction < self._corrections.get(number, np.inf):
+            self._corrections[number], family = correction, self._family == number
+            self._seconds[family] = self._sketch.seconds[family] * correction
         # What the sketch missed of this layout's memory, it misses of its shape's others too.
         alike = self._like(row, "shape", "recompute", "micro", "schedule")
         self._activations[alike] = np.maximum(
