@@ -2,7 +2,7 @@
 
 from html import escape
 
-LABELS, BARS, ROW, TOP = 480, 330, 26, 40
+LABELS, BARS, ROW, TOP = 520, 330, 26, 40
 
 
 def bar_chart(ratios):
