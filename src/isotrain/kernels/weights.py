@@ -101,13 +101,14 @@ class _Linear(torch.autograd.Function):
     def backward(
         ctx: Any, gradient: Tensor, rows: Tensor | None, weight: Tensor | None
     ) -> tuple[Tensor | None, ...]:
+        # Over all rows: leaving out zeros would change the order of the sum, and so its rounding.
+        of_bias = gradient.sum(0) if ctx.needs_input_grad[2] else None
         count, live = len(gradient), _rows_with_gradient(gradient, rows)
         if live is not None:
             gradient, rows = gradient[live], None if rows is None else rows[live]
         of_rows = None if weight is None else matmul(gradient, weight)
         if live is not None and of_rows is not None:
             of_rows = of_rows.new_zeros(count, of_rows.size(1)).index_copy_(0, live, of_rows)
-        of_bias = gradient.sum(0) if ctx.needs_input_grad[2] else None
         if rows is None or not _has_destination(ctx):
             return of_rows, None if rows is None else matmul(gradient.T, rows), of_bias, None
         total, started = ctx.destination()
