@@ -227,6 +227,8 @@ def chat_by_chat(recipe):
         for name, tensor in started.items():  # As peft starts them, but for the draw.
             assert_close(tensor.std(), model.state_dict()[name].std(), 0.02)
         model.load_state_dict(started, strict=False)
+    # In eval mode, bitsandbytes rounds to bf16 on processors that have AVX512-BF16.
+    model.train()
     optimizer, losses = torch.optim.SGD(model.parameters(), 0.05), []
     for batch, _ in zip(parts.loader, range(2), strict=False):
         tokens, labels = batch["input_ids"].flatten(), batch["labels"].flatten()
