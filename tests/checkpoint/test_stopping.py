@@ -59,7 +59,8 @@ def test_sigterm_saves_where_a_restart_looks_and_spares_the_best(tmp_path, resum
 
     run_engine(case, "dp=1")
     assert (tmp_path / "best/step-00000001").is_dir()
-    assert [path.parent.name for path in tmp_path.glob("*/*02")] == ["last" if resumes else "best"]
+    saved = [path.parent.name for path in tmp_path.glob("*/step-00000002")]
+    assert saved == ["last" if resumes else "best"]
 
 
 def test_sigterm_for_the_loaders_workers_too_still_saves(tmp_path):
